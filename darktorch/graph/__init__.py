@@ -1,0 +1,1 @@
+"""Model files as data. Nothing here imports torch."""

@@ -1,0 +1,107 @@
+"""Variations of a graph. Each edits the cfg's sections and builds anew, so that a written cfg says the same."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from darktorch.errors import ModelError, SettingsError
+from darktorch.graph import ops
+from darktorch.graph.graph import Graph, Layer, build_graph
+from darktorch.progress import log
+from darktorch.settings import Resize
+
+AnchorsByHead = Sequence[Sequence[Sequence[float]]]  # head, anchor, (width, height) in input pixels
+
+
+def with_net(graph: Graph, **options: int) -> Graph:
+    sections = [graph.net_section.with_options(**options), *graph.sections[1:]]
+    return build_graph(sections, graph.source, graph.epsilon)
+
+
+def with_resize(graph: Graph, mode: Resize | None) -> Graph:
+    return graph if mode in (None, graph.resize) else with_net(graph, letter_box=int(mode == "letterbox"))
+
+
+def with_size(graph: Graph, size_hw: tuple[int, int]) -> Graph:
+    if size_hw == graph.size_hw:
+        return graph
+    try:
+        return with_net(graph, height=size_hw[0], width=size_hw[1])
+    except ModelError:
+        if all(side % graph.stride == 0 for side in size_hw):
+            raise
+        raise invalid_size(graph.stride, size_hw) from None
+
+
+def input_size(size_hw: tuple[int, int], stride: int, img_size: tuple[int, ...]) -> tuple[int, int]:
+    """The size that `--img-size` asks of a model whose own is `size_hw`, rounded to its stride."""
+    if len(img_size) > 2:
+        raise SettingsError("--img-size takes one side, or a height and a width; give one or two numbers")
+    if not img_size:
+        return size_hw
+    asked = img_size if len(img_size) == 2 else [side * img_size[0] / max(size_hw) for side in size_hw]
+    height, width = (max(int(side / stride + 0.5), 1) * stride for side in asked)
+    if any(side % stride for side in img_size):
+        log.warning(f"--img-size is rounded to {height}x{width}, a multiple of the model's stride of {stride}")
+    return height, width
+
+
+def with_input_size(graph: Graph, img_size: tuple[int, ...]) -> Graph:
+    return with_size(graph, input_size(graph.size_hw, graph.stride, img_size))
+
+
+def invalid_size(stride: int, size_hw: tuple[int, int]) -> ModelError:
+    below = "x".join(str(max(side // stride, 1) * stride) for side in size_hw)
+    above = "x".join(str(-(-side // stride) * stride) for side in size_hw)
+    return ModelError(
+        f"an input of {size_hw[0]}x{size_hw[1]} does not suit this model, whose stride is {stride}; "
+        f"the nearest valid sizes are {below} and {above}"
+    )
+
+
+def output_convolution(graph: Graph, head: Layer) -> Layer:
+    """The convolution whose filters are the head's predictions."""
+    feeder = graph.layers[head.index - 1]
+    if not isinstance(feeder.op, ops.Convolutional):
+        raise ModelError(f"{head.section.place}: to be resized, a head needs a [convolutional] right before it")
+    return feeder
+
+
+def with_classes(graph: Graph, classes: int) -> Graph:
+    if all(layer.head.classes == classes and layer.head.filters == layer.shape.channels for layer in graph.heads):
+        return graph
+    sections = graph.sections[1:]
+    for layer in graph.heads:
+        feeder = output_convolution(graph, layer)
+        sections[layer.index] = layer.section.with_options(classes=classes)
+        sections[feeder.index] = feeder.section.with_options(filters=replace(layer.head, classes=classes).filters)
+    return build_graph([graph.net_section, *sections], graph.source, graph.epsilon)
+
+
+def _anchor_unit(layer: Layer) -> tuple[float, float]:
+    in_cells = isinstance(layer.op, ops.Region)
+    return (float(layer.stride_hw[1]), float(layer.stride_hw[0])) if in_cells else (1.0, 1.0)
+
+
+def anchors_in_pixels(graph: Graph) -> list[list[tuple[float, float]]]:
+    return [
+        [(width * _anchor_unit(layer)[0], height * _anchor_unit(layer)[1]) for width, height in layer.head.anchors_wh]
+        for layer in graph.heads
+    ]
+
+
+def with_anchors(graph: Graph, anchors: AnchorsByHead) -> Graph:
+    """Every [yolo] head lists all the anchors, finest head first, and picks its own by mask, as Darknet expects."""
+    sections = graph.sections[1:]
+    by_stride = sorted(zip(graph.heads, anchors, strict=True), key=lambda pair: pair[0].stride)
+    listed = [float(side) for _, own in by_stride for anchor in own for side in anchor]
+    start = 0
+    for layer, own in by_stride:
+        if isinstance(layer.op, ops.Region):
+            unit = _anchor_unit(layer)
+            cells = [round(anchor[axis] / unit[axis], 4) for anchor in own for axis in (0, 1)]
+            sections[layer.index] = layer.section.with_options(anchors=cells)
+        else:
+            mask = list(range(start, start + len(own)))
+            sections[layer.index] = layer.section.with_options(mask=mask, anchors=listed, num=len(listed) // 2)
+        start += len(own)
+    return build_graph([graph.net_section, *sections], graph.source, graph.epsilon)

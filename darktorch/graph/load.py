@@ -1,0 +1,53 @@
+"""From the value of `--cfg` to a graph."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from darktorch.errors import ModelError, did_you_mean
+from darktorch.files import PathLike, read_text, shipped_folder
+from darktorch.graph.edit import with_classes
+from darktorch.graph.graph import DARKNET_EPSILON, Graph, build_graph
+from darktorch.graph.sections import parse_sections
+from darktorch.graph.yolov5 import Row, lower
+from darktorch.plain_yaml import read_yaml
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    graph: Graph
+    rows: tuple[Row, ...] = ()  # of a YAML
+    wants_anchors: bool = False
+
+
+def shipped_models() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_folder("cfg").iterdir()) if path.suffix in (".cfg", ".yaml")}
+
+
+def find_model_file(cfg: PathLike) -> Path:
+    """A path as given, or else the shipped model that `name`, `name.cfg` or `cfg/name.cfg` stands for."""
+    path = Path(cfg)
+    if path.is_file():
+        return path
+    shipped = shipped_models()
+    for name, candidate in shipped.items():
+        if path.name in (name, candidate.name) and path.parent in (Path(), Path("cfg")):
+            return candidate
+    raise ModelError(f"{cfg}: no such file, and no shipped model has that name; {did_you_mean(path.stem, shipped)}")
+
+
+def read_model_file(cfg: PathLike, classes: int | None = None) -> ModelFile:
+    """With `classes`, the heads are sized for that many, whatever the file's own `classes` and `filters` say."""
+    path = find_model_file(cfg)
+    if path.suffix.lower() in (".yaml", ".yml"):
+        document = read_yaml(path, ModelError)
+        if base := document.pop("extends", None):
+            beside = path.parent / str(base)
+            document = {**read_yaml(beside if beside.is_file() else find_model_file(str(base)), ModelError), **document}
+        lowered = lower(document, str(path))
+        found = ModelFile(lowered.graph, lowered.rows, lowered.wants_anchors)
+    else:
+        sections = parse_sections(read_text(path, ModelError), str(path))
+        found = ModelFile(build_graph(sections, str(path), DARKNET_EPSILON, check_heads=classes is None))
+    if classes is None:
+        return found
+    return ModelFile(with_classes(found.graph, classes), found.rows, found.wants_anchors)

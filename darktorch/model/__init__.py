@@ -1,0 +1,1 @@
+"""The network as torch modules: tensors in, tensors out."""

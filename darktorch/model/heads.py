@@ -1,0 +1,137 @@
+"""Detection heads: how each kind codes boxes and classes. Decoding and the loss both go through these methods."""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from darktorch.graph import ops
+from darktorch.graph.graph import Graph, Layer
+
+_MAX_LOG_SIZE = 20.0  # keeps exp finite; no box that anyone keeps comes near it
+_OBJECTNESS_PRIOR = 0.004
+
+
+def defers_logistic(graph: Graph, layer: Layer) -> bool:
+    """Whether a convolution leaves its logistic to the `new_coords` head after it, so that the loss sees logits."""
+    op = layer.op
+    if not isinstance(op, ops.Convolutional) or op.activation != "logistic" or op.antialiasing:
+        return False
+    readers = graph.readers(layer.index)
+    return len(readers) == 1 and isinstance(readers[0].op, ops.Yolo) and bool(readers[0].op.new_coords)
+
+
+class Head(nn.Module):
+    """`rows` are [..., block] slices of the raw output: one prediction each."""
+
+    anchors: Tensor  # [A, 2] as the cfg lists them
+    scale_x_y = 1.0
+    takes_logits = True  # False where Darknet applies no logistic at all, which no loss can train
+    exclusive_classes = False
+
+    def __init__(self, layer: Layer, graph: Graph) -> None:
+        super().__init__()
+        self.op = layer.head
+        self.register_buffer("anchors", torch.tensor(self.op.anchors_wh), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:  # [B, A * block, H, W] -> [B, A, H, W, block]
+        return x.unflatten(1, (-1, self.op.block)).permute(0, 1, 3, 4, 2)
+
+    def anchor_pixels(self, cell_wh: Tensor) -> Tensor:
+        return self.anchors
+
+    def box_channels(self, rows: Tensor) -> Tensor:
+        return rows[..., :4]
+
+    def objectness_logits(self, rows: Tensor) -> Tensor:
+        return rows[..., self.op.box_channels]
+
+    def class_logits(self, rows: Tensor) -> Tensor:
+        return rows[..., self.op.box_channels + 1 :]
+
+    def uncertainty_logits(self, rows: Tensor) -> Tensor | None:
+        return None
+
+    def boxes(self, rows: Tensor, cells_xy: Tensor, cell_wh: Tensor, anchors_wh: Tensor) -> Tensor:
+        """cx, cy, w, h in input pixels."""
+        coded = self.box_channels(rows)
+        offsets = self._squash(coded[..., :2]) * self.scale_x_y - (self.scale_x_y - 1) / 2
+        return torch.cat([(cells_xy + offsets) * cell_wh, self._growth(coded[..., 2:]) * anchors_wh], -1)
+
+    def probabilities(self, rows: Tensor) -> Tensor:
+        """Objectness, then the classes."""
+        return self._squash(rows[..., self.op.box_channels :])
+
+    def decode(self, raw: Tensor, size_hw: tuple[int, int]) -> Tensor:  # -> [B, A * H * W, 5 + C]
+        raw = raw.float()
+        height, width = raw.shape[2:4]
+        ys, xs = (torch.arange(side, device=raw.device, dtype=raw.dtype) for side in (height, width))
+        cells_xy = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1).flatten(0, 1)
+        cell_wh = cell_size(size_hw, (height, width), raw.device)
+        rows = raw.flatten(2, 3)  # four axes at most, which is all that many ONNX runtimes take
+        boxes = self.boxes(rows, cells_xy, cell_wh, self.anchor_pixels(cell_wh)[:, None])
+        return torch.cat([boxes, self.probabilities(rows)], -1).flatten(1, 2)
+
+    def prior_bias(self) -> Tensor:
+        """Biases with which an untrained head predicts few objects, of any class."""
+        block = torch.zeros(self.op.block)
+        self.objectness_logits(block).fill_(math.log(_OBJECTNESS_PRIOR))
+        self.class_logits(block).fill_(-math.log(max(self.op.classes - 1, 0.01)))
+        return block.repeat(len(self.anchors))
+
+    def _squash(self, values: Tensor) -> Tensor:
+        return values.sigmoid()
+
+    def _growth(self, values: Tensor) -> Tensor:
+        return values.clamp(max=_MAX_LOG_SIZE).exp()
+
+
+def cell_size(size_hw: tuple[int, int], grid_hw: tuple[int, int], device: torch.device) -> Tensor:
+    """Width and height of a grid cell. Filled on the device, since an upload would break a CUDA graph."""
+    one = torch.ones((), device=device)
+    return torch.stack([one * size_hw[1] / grid_hw[1], one * size_hw[0] / grid_hw[0]])
+
+
+class YoloHead(Head):
+    def __init__(self, layer: Layer, graph: Graph) -> None:
+        super().__init__(layer, graph)
+        op = cast(ops.Yolo, layer.op)
+        self.scale_x_y, self.new_coords = op.scale_x_y, bool(op.new_coords)
+        self.takes_logits = not op.new_coords or defers_logistic(graph, graph.layers[layer.index - 1])
+
+    def _squash(self, values: Tensor) -> Tensor:
+        return values.sigmoid() if self.takes_logits else values
+
+    def _growth(self, values: Tensor) -> Tensor:
+        return (2 * self._squash(values)).square() if self.new_coords else super()._growth(values)
+
+
+class GaussianHead(YoloHead):
+    """Each box value is followed by its uncertainty, and their mean lowers every class's probability."""
+
+    def box_channels(self, rows: Tensor) -> Tensor:
+        return rows[..., 0:8:2]
+
+    def uncertainty_logits(self, rows: Tensor) -> Tensor:
+        return rows[..., 1:8:2]
+
+    def probabilities(self, rows: Tensor) -> Tensor:
+        plain = super().probabilities(rows)
+        certainty = 1 - self.uncertainty_logits(rows).sigmoid().mean(-1, keepdim=True)
+        return torch.cat([plain[..., :1], plain[..., 1:] * certainty], -1)
+
+
+class RegionHead(Head):
+    exclusive_classes = True
+
+    def __init__(self, layer: Layer, graph: Graph) -> None:
+        super().__init__(layer, graph)
+        self.takes_logits = bool(cast(ops.Region, layer.op).softmax)
+
+    def anchor_pixels(self, cell_wh: Tensor) -> Tensor:
+        return self.anchors * cell_wh
+
+    def probabilities(self, rows: Tensor) -> Tensor:
+        classes = self.class_logits(rows)
+        return torch.cat([rows[..., 4:5].sigmoid(), classes.softmax(-1) if self.takes_logits else classes], -1)

@@ -1,0 +1,59 @@
+"""darktorch's own checkpoints: tensors and plain values only. docs/checkpoints.md gives the format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from darktorch.errors import WeightsError
+from darktorch.files import PathLike, atomic_write
+from darktorch.graph.graph import parse_cfg
+from darktorch.weights.trained import Trained, checked
+
+FORMAT_VERSION = 1
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and content.get("format") == "darktorch"
+
+
+def write_checkpoint(trained: Trained, path: PathLike, training: Mapping[str, Any] | None = None) -> None:
+    """`training` is the state that `--resume` needs."""
+    content = {
+        "format": "darktorch",
+        "format_version": FORMAT_VERSION,
+        "cfg": trained.graph.to_cfg(),
+        "epsilon": trained.graph.epsilon,
+        "names": list(trained.names) if trained.names else None,
+        "size_hw": list(trained.graph.size_hw),
+        "resize": trained.graph.resize,
+        "dataset": trained.dataset,
+        "weights_version": list(trained.version),
+        "seen": trained.seen,
+        "model": {name: tensor.cpu() for name, tensor in trained.tensors.items()},
+        "training": training,
+    }
+    with atomic_write(path) as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as cause:
+            # On a full disk torch's archive fails again while closing, which hides the reason.
+            raise cause.__context__ if isinstance(cause.__context__, OSError) else cause from None
+
+
+def from_checkpoint(content: Mapping[str, Any], source: str) -> Trained:
+    if content.get("format_version") != FORMAT_VERSION:
+        raise WeightsError(
+            f"{source}: has format version {content.get('format_version')}, and this darktorch reads {FORMAT_VERSION}; "
+            "upgrade darktorch"
+        )
+    try:
+        graph = parse_cfg(content["cfg"], f"{source} (its cfg)", float(content["epsilon"]))
+        names = tuple(map(str, content["names"] or ())) or None
+        major, minor, revision = content["weights_version"]
+        trained = Trained(
+            graph, dict(content["model"]), source, names, content["dataset"], (major, minor, revision), content["seen"]
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as cause:
+        raise WeightsError(f"{source}: is a damaged checkpoint ({cause!r}); use another one") from None
+    return checked(trained)

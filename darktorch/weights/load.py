@@ -1,0 +1,111 @@
+"""From the values of `--weights`, `--cfg` and `--names` to a `Trained`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from darktorch.errors import SettingsError, WeightsError, nearest_spelling
+from darktorch.files import PathLike, shipped_folder
+from darktorch.graph.edit import with_input_size
+from darktorch.graph.graph import Graph
+from darktorch.graph.load import read_model_file
+from darktorch.names import read_names
+from darktorch.progress import log
+from darktorch.settings import ModelSettings
+from darktorch.weights import foreign, official
+from darktorch.weights.checkpoint import from_checkpoint, is_checkpoint
+from darktorch.weights.darknet_file import read_weights, require_same_classes, write_weights
+from darktorch.weights.trained import Trained, array_shapes
+from darktorch.graph.edit import with_resize
+from darktorch.weights.unpickle import load_inert
+
+_TORCH_SUFFIXES = (".pt", ".pth")
+
+
+def find_weights(weights: PathLike) -> Path:
+    """A path as given, or else the official file that `name` or `weights/name` stands for."""
+    path = Path(weights)
+    if path.is_file():
+        return path
+    if path.parent in (Path(), Path("weights")):
+        name = official.official_for(path.name) or path.name
+        if name in official.OFFICIAL:
+            return official.fetch(name)
+        if name in official.CUT_FROM:
+            (whole, cutoff), backbone = official.CUT_FROM[name], official.weights_folder() / name
+            if not backbone.is_file():
+                write_weights(open_weights(official.fetch(whole)), backbone, cutoff)
+            return backbone
+    match = nearest_spelling(path.name, official.OFFICIAL)
+    hint = f", or give {match} with no folder to download it" if match else ""
+    raise WeightsError(f"{weights}: no such file; check the path{hint}")
+
+
+def open_weights(path: Path, graph: Graph | None = None) -> Trained:
+    """Read any kind of weights. `graph` serves the kinds that do not describe their own model."""
+    if path.suffix.lower() == ".onnx":
+        raise WeightsError(f"{path}: an ONNX file can only be run; give the .pt or .weights that it was exported from")
+    if path.suffix.lower() not in _TORCH_SUFFIXES:
+        trained = read_weights(path, graph or _graph_for(path))
+        _warn_of_tiny_mask(trained, path)
+        return _with_names_beside(trained, path)
+    content = load_inert(path)
+    if is_checkpoint(content):
+        return from_checkpoint(content, str(path))
+    if model := foreign.yolov5_model(content):
+        return foreign.from_yolov5(model, content.get("opt") if isinstance(content, dict) else None, str(path))
+    if state := foreign.classic_state(content):
+        return _with_names_beside(foreign.from_classic(state, graph or _graph_for(path), str(path)), path)
+    raise WeightsError(f"{path}: is not a checkpoint of darktorch, YOLOv5 or ultralytics/yolov3; check the path")
+
+
+def open_detector(settings: ModelSettings, *, backbone_allowed: bool = False) -> Trained:
+    """A whole detector, with the settings' names, size and resize mode."""
+    if not settings.weights:
+        raise SettingsError("no weights were given; pass --weights")
+    graph = read_model_file(settings.cfg).graph if settings.cfg else None
+    trained = open_weights(find_weights(settings.weights), graph)
+    if graph:
+        require_same_model(trained, graph)
+    if not backbone_allowed and (trained.is_backbone or not trained.graph.heads):
+        raise WeightsError(
+            f"{trained.source}: is a backbone, with weights for the first {trained.layers} layers and no detector; "
+            "train from it first"
+        )
+    names = trained.names
+    if settings.names:
+        names = read_names(settings.names, trained.graph.classes)
+    return replace(trained, graph=with_input_size(with_resize(trained.graph, settings.resize), settings.img_size), names=names)
+
+
+def require_same_model(trained: Trained, graph: Graph) -> None:
+    """A checkpoint runs as the model that it describes. A cfg given beside it may only agree."""
+    if trained.dataset is None and graph.heads:
+        require_same_classes(trained, graph)
+    if array_shapes(trained.graph).keys() != array_shapes(graph).keys():
+        raise WeightsError(f"{trained.source}: holds its own model, which is not {graph.source}; leave --cfg out")
+
+
+def _graph_for(path: Path) -> Graph:
+    if path.with_suffix(".cfg").is_file():
+        return read_model_file(path.with_suffix(".cfg")).graph
+    name = official.CUT_FROM.get(path.name, [path.name])[0]
+    if known := official.OFFICIAL.get(str(name)) or official.OFFICIAL.get(f"{path.stem}.weights"):
+        return read_model_file(known.model).graph
+    raise WeightsError(f"{path}: does not describe its model, and no {path.stem}.cfg is beside it; pass --cfg")
+
+
+def _with_names_beside(trained: Trained, path: Path) -> Trained:
+    """Names come from a file named like the weights. Failing that, 80 classes are taken to be COCO's."""
+    for candidate in (path.with_suffix(".names"), shipped_folder("data") / "coco.names"):
+        if candidate.is_file() and len(names := read_names(candidate)) == trained.graph.classes:
+            return replace(trained, names=names)
+    return trained
+
+
+def _warn_of_tiny_mask(trained: Trained, path: Path) -> None:
+    heads = trained.graph.heads
+    if heads and tuple(heads[-1].head.anchor_indices) == (0, 1, 2) and official.is_official(path, "yolov3-tiny.weights"):
+        log.warning(
+            f"{heads[-1].section.where('mask')}: mask=0,1,2 is obeyed, but the official yolov3-tiny.weights were "
+            "trained with mask=1,2,3 and lose about a quarter of their mAP without it; set mask=1,2,3"
+        )

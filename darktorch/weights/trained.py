@@ -1,0 +1,78 @@
+"""`Trained`: a graph with values for its tensors, whatever file they came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from darktorch.errors import WeightsError
+from darktorch.graph.graph import Graph
+from darktorch.model.darknet import Darknet, tensor_name
+
+
+@dataclass(frozen=True)
+class Trained:
+    graph: Graph  # also holds the input size and, as letter_box, the resize mode
+    tensors: Mapping[str, Tensor]  # under the names of `Darknet.stored_tensors`; a backbone lacks the later ones
+    source: str = ""
+    names: tuple[str, ...] | None = None
+    dataset: str | None = None  # what it was trained on
+    version: tuple[int, int, int] = (0, 2, 5)
+    seen: int = 0
+
+    @property
+    def layers(self) -> int:
+        """How many layers, from the first, have their tensors."""
+        for layer in self.graph.layers:
+            if any(tensor_name(layer.index, array) not in self.tensors for array in layer.arrays):
+                return layer.index
+        return len(self.graph.layers)
+
+    @property
+    def is_backbone(self) -> bool:
+        return self.layers < len(self.graph.layers)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.names or tuple(map(str, range(self.graph.classes)))
+
+    def build(self) -> Darknet:
+        model = Darknet(self.graph, tensors=self.tensors)
+        model.version, model.seen = self.version, self.seen
+        return model
+
+
+def array_shapes(graph: Graph) -> dict[str, tuple[int, ...]]:
+    return {tensor_name(layer.index, array): shape for layer in graph.layers for array, shape in layer.arrays.items()}
+
+
+def checked(trained: Trained) -> Trained:
+    """Keep the tensors that the graph stores, as float32, and refuse any that are missing, misshapen or not finite."""
+    tensors = {}
+    for name, shape in array_shapes(trained.graph).items():
+        tensor = trained.tensors.get(name)
+        if not isinstance(tensor, Tensor) or tensor.shape != shape:
+            found = f"has the shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else "is missing"
+            raise WeightsError(
+                f"{trained.source}: {name} {found}, but {trained.graph.source} needs {shape}; "
+                "use the model file that these weights were trained with"
+            )
+        tensors[name] = tensor.detach().float()
+    require_finite(tensors, trained.source)
+    return replace(trained, tensors=tensors)
+
+
+def require_finite(tensors: Mapping[str, Tensor], source: str) -> None:
+    for name, tensor in tensors.items():
+        if not torch.isfinite(tensor.sum()):
+            raise WeightsError(
+                f"{source}: layer {name.split('.')[1]} holds NaN or infinite weights, so the training that made it "
+                "diverged or the file is damaged; use an earlier checkpoint"
+            )
+
+
+def shift_epsilon(tensors: Mapping[str, Tensor], old: float, new: float) -> dict[str, Tensor]:
+    """Tensors that compute the same under another batch-norm epsilon: the variance takes up the difference."""
+    shifted = {name for name in tensors if name.endswith("running_var") and old != new}
+    return {name: tensor + (old - new) if name in shifted else tensor for name, tensor in tensors.items()}
