@@ -1,0 +1,1 @@
+"""Datasets: reading, checking, caching and augmenting them. Only `batches` needs torch."""

@@ -1,0 +1,163 @@
+"""The file system as a dataset's readers see it. It remembers all that they looked at, so no cache goes stale."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from darktorch.errors import DatasetError
+from darktorch.files import MEGABYTE, read_text
+
+_CLUTTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__"})
+_DEEPEST = 8
+_DRIVE = re.compile(r"^[A-Za-z]:")
+
+
+def stamp(path: str) -> int:
+    """A number that changes whenever the file, or the folder's list of entries, does."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return 0
+    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def _folded(name: str) -> str:
+    return (name if name.isascii() else unicodedata.normalize("NFC", name)).lower()
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: str
+    files: dict[str, str]  # each name under itself, and under the form that Windows and macOS take for the same
+    folders: dict[str, str]
+
+    def file(self, name: str) -> str | None:
+        found = self.files.get(name) or self.files.get(_folded(name))
+        return found and f"{self.path}{os.sep}{found}"
+
+    def subfolder(self, name: str) -> str | None:
+        found = self.folders.get(name) or self.folders.get(_folded(name))
+        return found and os.path.join(self.path, found)
+
+    def all_files(self, suffixes: str | tuple[str, ...] = "") -> list[str]:
+        names = sorted(name for name in set(self.files.values()) if name.lower().endswith(suffixes))
+        return [f"{self.path}{os.sep}{name}" for name in names]
+
+    def all_subfolders(self) -> list[str]:
+        return [os.path.join(self.path, name) for name in sorted(set(self.folders.values()))]
+
+
+class Disk:
+    def __init__(self) -> None:
+        self.stamps: dict[str, int] = {}
+        self._folders: dict[str, Folder] = {}
+
+    def watch(self, path: str) -> str:
+        self.stamps[path] = stamp(path)
+        return path
+
+    def text(self, path: str, limit: int = 16 * MEGABYTE) -> str:
+        return read_text(self.watch(path), DatasetError, limit)
+
+    def folder(self, path: str) -> Folder:
+        """A folder's entries, less hidden files and clutter. One that does not exist is empty."""
+        if path not in self._folders:
+            folder = self._folders[path] = Folder(path, {}, {})
+            if os.path.isdir(self.watch(path)):
+                for entry in os.scandir(path):
+                    if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
+                        names = folder.folders if entry.is_dir() else folder.files
+                        names[entry.name] = entry.name
+                        names.setdefault(_folded(entry.name), entry.name)
+        return self._folders[path]
+
+    def walk(self, path: str, depth: int = _DEEPEST) -> Iterator[Folder]:
+        folder, real = self.folder(path), os.path.realpath(path)
+        yield folder
+        for child in folder.all_subfolders() if depth else ():
+            leads_back = (real + os.sep).startswith(os.path.realpath(child) + os.sep)
+            if not leads_back:
+                yield from self.walk(child, depth - 1)
+
+
+class Locator:
+    """Finds the paths typed in a dataset's files: as typed, from each base, or else by their end, near the bases."""
+
+    def __init__(self, disk: Disk, bases: Sequence[str]) -> None:
+        self._disk, self.bases = disk, list(dict.fromkeys(bases))
+        self._places: dict[str, list[tuple[bool, list[str]]]] = {}
+        self._claimed: dict[str, str] = {}
+        self.moved: list[str] = []  # what was found only by its end
+
+    def find(self, typed: str) -> str | None:
+        path = typed.strip().strip("\"'").replace("\\", "/").rstrip("/")
+        parent, slash, name = path.rpartition("/")
+        if name in ("", ".", "..", "~"):
+            return os.path.abspath(os.path.join(self.bases[0], os.path.expanduser(path)))
+        for as_typed, folders in self._candidates(parent or slash):
+            listings = map(self._disk.folder, folders)
+            matches = [match for folder in listings if (match := folder.file(name) or folder.subfolder(name))]
+            if matches:
+                return matches[0] if as_typed else self._moved(path, matches)
+        return None
+
+    def _moved(self, typed: str, matches: list[str]) -> str:
+        if len(set(map(os.path.realpath, matches))) > 1:
+            raise DatasetError(f"'{typed}' is ambiguous: it could be {' or '.join(matches)}; write the right path")
+        if (other := self._claimed.setdefault(matches[0], typed)) != typed:
+            raise DatasetError(f"'{typed}' is ambiguous: '{other}' also ends like {matches[0]}; write the right paths")
+        self.moved.append(f"'{typed}' was found as {matches[0]}")
+        return matches[0]
+
+    def _candidates(self, parent: str) -> list[tuple[bool, list[str]]]:
+        """Folders that `parent` may mean, best first. Lists hold many files per folder, so this is kept."""
+        if parent not in self._places:
+            as_typed = [os.path.join(base, os.path.expanduser(parent)) for base in [*self.bases, os.getcwd()]]
+            places = [(True, [os.path.abspath(folder)]) for folder in dict.fromkeys(as_typed)]
+            parts = [part for part in _DRIVE.sub("", parent).split("/") if part not in ("", ".", "..")]
+            for roots, shortest in ((self.bases, 0), ([os.path.dirname(base) for base in self.bases], 1)):
+                for start in range(len(parts) + 1 - shortest):
+                    places.append((False, [self._descend(root, parts[start:]) for root in roots]))
+            self._places[parent] = places
+        return self._places[parent]
+
+    def _descend(self, root: str, parts: Sequence[str]) -> str:
+        for part in parts:
+            root = self._disk.folder(root).subfolder(part) or os.path.join(root, part)
+        return root
+
+
+class LabelFinder:
+    """Finds an image's label file: opposite the images' folder, in a folder near it, or beside the image."""
+
+    def __init__(self, disk: Disk, suffix: str, folder_names: Sequence[str]) -> None:
+        self._disk, self._suffix, self._folder_names = disk, suffix, folder_names
+        self._places: dict[str, list[str]] = {}
+
+    def find(self, image: str) -> str | None:
+        parent, name = self._split(image)
+        return next(filter(None, (self._disk.folder(place).file(name) for place in self._folders(parent))), None)
+
+    def tried(self, image: str) -> list[str]:
+        parent, name = self._split(image)
+        return [os.path.join(place, name) for place in self._folders(parent)]
+
+    def _split(self, image: str) -> tuple[str, str]:
+        parent, _, name = image.rpartition(os.sep)
+        return parent, name.rpartition(".")[0] + self._suffix
+
+    def _folders(self, parent: str) -> list[str]:
+        if parent not in self._places:
+            parts = parent.split(os.sep)
+            levels = [level for level, part in enumerate(parts) if part.lower() in ("images", "jpegimages")]
+            opposite = [self._near(os.sep.join(parts[:level]), parts[level + 1 :]) for level in reversed(levels)]
+            # A split's own folder does not share labels with its siblings unless nothing closer has them.
+            nearby = [[parent], self._near(parent, []), self._near(os.path.dirname(parent), [])]
+            self._places[parent] = list(dict.fromkeys(place for group in opposite + nearby for place in group))
+        return self._places[parent]
+
+    def _near(self, root: str, below: Sequence[str]) -> list[str]:
+        folder = self._disk.folder(root or os.sep)
+        return [os.path.join(folder.subfolder(name) or os.path.join(root, name), *below) for name in self._folder_names]

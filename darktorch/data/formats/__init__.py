@@ -1,0 +1,1 @@
+"""One module per dataset format. All of them return the records of `darktorch.data.records`."""

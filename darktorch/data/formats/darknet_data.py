@@ -1,0 +1,53 @@
+"""Darknet's `.data` file."""
+
+import os
+import re
+from typing import NamedTuple
+
+from darktorch.data.disk import Disk, Locator
+from darktorch.data.formats.sources import SourceReader
+from darktorch.data.formats.splits import split_key
+from darktorch.data.records import Contents, Problems, names_for_count
+from darktorch.errors import DatasetError
+from darktorch.files import PathLike, read_text
+from darktorch.names import read_names
+
+_COMMENT = re.compile(r"(^|\s)[#;].*")
+
+
+class Entry(NamedTuple):
+    value: str
+    place: str
+
+
+def parse_data_file(path: PathLike) -> dict[str, Entry]:
+    """Spaces inside a value are kept, unlike in Darknet, so that paths may have them."""
+    entries: dict[str, Entry] = {}
+    for number, line in enumerate(read_text(path, DatasetError).split("\n"), start=1):
+        key, equals, value = _COMMENT.sub("", line).partition("=")
+        if key.strip() and not equals:
+            raise DatasetError(f"{path}:{number}: {line.strip()[:60]!r} is not key=value; correct or remove the line")
+        if value.strip():
+            entries.setdefault(key.strip().lower(), Entry(value.strip().strip("\"'"), f"{path}:{number}"))
+    return entries
+
+
+def read(path: str, disk: Disk, problems: Problems) -> Contents:
+    entries = parse_data_file(disk.watch(path))
+    home = os.path.dirname(path)
+    locator = Locator(disk, [home])
+    contents = Contents("Darknet .data")
+    if names := entries.get("names"):
+        found = locator.find(names.value)
+        if not found:
+            raise DatasetError(f"{names.place}: the names file '{names.value}' was not found; correct the path")
+        contents.names = read_names(disk.watch(found))
+    if classes := entries.get("classes"):
+        contents.names = names_for_count(classes.value, classes.place, contents.names, problems)
+    reader = SourceReader(contents, home, disk, problems)
+    for key, entry in entries.items():
+        if split := split_key(key):
+            reader.add_typed(split, entry.value, entry.place, locator)
+    if not contents.splits:
+        raise DatasetError(f"{path}: has no 'train' or 'valid' line; add train = <a list of images>")
+    return contents

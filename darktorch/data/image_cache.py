@@ -1,0 +1,73 @@
+"""A split's images at the size that the model sees, decoded once."""
+
+import mmap
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+
+from darktorch.data.images import Pixels, read_image
+from darktorch.data.index import Split
+from darktorch.data.resize import Fit, resize
+from darktorch.files import cache_folder
+from darktorch.progress import progress_bar
+
+MEMORY_SHARE = 0.4  # of the memory that is free
+DISK_SHARE = 0.5  # of the cache folder's free space
+DISK_LIMIT = 200 << 30
+_CHUNK = 256
+
+
+def disk_budget() -> int:
+    return min(int(shutil.disk_usage(cache_folder()).free * DISK_SHARE), DISK_LIMIT)
+
+
+def allocate(size: int) -> Pixels:
+    """Up to `size` bytes: in memory where they fit, or else in a file that vanishes with the process."""
+    if size <= psutil.virtual_memory().available * MEMORY_SHARE:
+        return np.empty(size, np.uint8)
+    with tempfile.TemporaryFile(dir=cache_folder()) as file:
+        file.truncate(max(min(size, disk_budget()), 1))
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+
+
+class ScaledImages:
+    """Reads from the files until `cache` is called. Images that the cache has no room for stay streamed."""
+
+    def __init__(self, split: Split, fit: Fit) -> None:
+        self.split, self.fit = split, fit
+        self.sizes_hw = split.scaled_sizes_hw(fit)
+        self._offsets = np.concatenate([[0], (self.sizes_hw.prod(1) * fit.channels).cumsum()])
+        self._buffer = np.empty(0, np.uint8)
+
+    def __getitem__(self, image: int) -> Pixels:
+        return self._slot(image) if self._is_cached(image) else self._decode(image)
+
+    def cache(
+        self, threads: int, allocator: Callable[[int], Pixels] = allocate, images: Iterable[int] | None = None
+    ) -> None:
+        """`images` are those to decode here, when other processes fill the rest of a shared buffer."""
+        self._buffer = allocator(int(self._offsets[-1]))
+        wanted = list(filter(self._is_cached, range(len(self.split)) if images is None else images))
+        with (
+            ThreadPoolExecutor(threads) as pool,
+            progress_bar(None, "Caching images", total=len(wanted), unit=" images") as bar,
+        ):
+            for start in range(0, len(wanted), _CHUNK):
+                bar.update(len(list(pool.map(self._fill, wanted[start : start + _CHUNK]))))
+
+    def _is_cached(self, image: int) -> bool:
+        return bool(self._offsets[image + 1] <= len(self._buffer))
+
+    def _slot(self, image: int) -> Pixels:
+        return self._buffer[self._offsets[image] : self._offsets[image + 1]].reshape(*self.sizes_hw[image], -1)
+
+    def _fill(self, image: int) -> None:
+        self._slot(image)[:] = self._decode(image)
+
+    def _decode(self, image: int) -> Pixels:
+        height, width = self.sizes_hw[image].tolist()
+        return resize(read_image(self.split.paths[image], self.fit.channels, (height, width)), (height, width))
