@@ -1,0 +1,31 @@
+"""Running a model over a split."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from darktorch.data.image_cache import ScaledImages
+from darktorch.evaluation.predictions import Predictions, concatenate
+from darktorch.hardware import usable_cores
+from darktorch.inference.pipeline import Pipeline, Prepared
+from darktorch.prefetch import prefetch
+from darktorch.progress import progress_bar
+
+COCO_THRESHOLDS = (0.001, 0.6, 300)  # lowest score, NMS overlap, detections per image
+DARKNET_THRESHOLDS = (0.005, 0.45, 10_000)
+
+
+def predict(pipeline: Pipeline, source: ScaledImages, images: Sequence[int] | None = None) -> Predictions:
+    images = range(len(source.split)) if images is None else images
+
+    def prepare(image: int) -> Prepared:
+        return Prepared(source[image], source.split.size_hw(image))
+
+    prepared = prefetch(prepare, images, threads=min(usable_cores(), 8), ahead=2 * pipeline.batch_size)
+    found = progress_bar(pipeline.stream(prepared), "Scoring", total=len(images), unit=" images")
+    return concatenate(
+        [
+            Predictions(np.full(len(own), image), own.boxes, own.scores, own.labels)
+            for image, own in zip(images, found, strict=True)
+        ]
+    )

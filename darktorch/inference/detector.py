@@ -1,0 +1,104 @@
+"""`Detector`: detections from any kind of image."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, overload
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from darktorch.data.images import Pixels, from_pillow, read_image
+from darktorch.data.resize import Fit, resize
+from darktorch.errors import MediaError, SettingsError
+from darktorch.files import PathLike
+from darktorch.graph.edit import invalid_size
+from darktorch.hardware import usable_cores
+from darktorch.inference.detections import Detections
+from darktorch.inference.open_pipeline import open_pipeline
+from darktorch.inference.pipeline import Prepared
+from darktorch.prefetch import in_batches, prefetch
+from darktorch.settings import DetectorSettings, make_settings
+
+Picture = PathLike | NDArray[Any] | Image.Image | torch.Tensor
+
+
+class Detector:
+    """Call it with one image for one `Detections`, a list for a list, or any other iterable for an iterator.
+
+    An image is a path, a Pillow image, a BGR uint8 array as OpenCV reads it, or an RGB `[C, H, W]` tensor that is
+    uint8 or in [0, 1]. The keywords are the fields of `darktorch.settings.DetectorSettings`.
+    """
+
+    def __init__(
+        self, weights: PathLike, cfg: PathLike | None = None, names: PathLike | Sequence[str] | None = None, **settings: Any
+    ) -> None:
+        listed = None if names is None or isinstance(names, (str, os.PathLike)) else tuple(names)
+        chosen = make_settings(DetectorSettings, {**settings, "weights": weights, "cfg": cfg, "names": None if listed else names})
+        self._pipeline = open_pipeline(chosen)
+        engine = self._pipeline.engine
+        if any(side % engine.stride for side in chosen.img_size):
+            raise invalid_size(engine.stride, (chosen.img_size[0], chosen.img_size[-1]))
+        if listed and len(listed) != len(engine.names):
+            raise SettingsError(f"{len(listed)} names were given, but the model has {len(engine.names)} classes")
+        self.names = engine.names = listed or engine.names
+        self.size_hw = engine.fit.size_hw
+
+    @overload
+    def __call__(self, images: Picture) -> Detections: ...
+    @overload
+    def __call__(self, images: list[Any] | tuple[Any, ...]) -> list[Detections]: ...
+    @overload
+    def __call__(self, images: Iterator[Any]) -> Iterator[Detections]: ...
+
+    def __call__(self, images: Any) -> Detections | list[Detections] | Iterator[Detections]:
+        pipeline = self._pipeline
+        if isinstance(images, (list, tuple)) or getattr(images, "ndim", None) == 4:
+            threads = min(usable_cores(), 8) if len(images) > 1 else 0
+            return list(pipeline.stream(prefetch(self._prepare, images, threads, 2 * pipeline.batch_size)))
+        if isinstance(images, Iterable) and not isinstance(images, (str, bytes, np.ndarray, torch.Tensor)):
+            # A live source must not wait for a batch to fill, unless one was asked for.
+            batches = in_batches(map(self._prepare, images), pipeline.chosen_batch_size or 1)
+            return (found for batch in batches for found in pipeline.run(batch))
+        return pipeline.run([self._prepare(images)])[0]
+
+    def _prepare(self, image: Any) -> Prepared:
+        fit = self._pipeline.engine.fit
+        if isinstance(image, (str, os.PathLike)):
+            return prepare_rgb(read_image(image, fit.channels), fit, os.fspath(image))
+        if isinstance(image, Image.Image):
+            image = from_pillow(image)[..., ::-1]
+        elif isinstance(image, torch.Tensor):
+            image = _tensor_as_bgr(image)
+        return prepare_bgr(image, fit)
+
+
+def prepare_rgb(image: Pixels, fit: Fit, path: str) -> Prepared:
+    size_hw = (image.shape[0], image.shape[1])
+    return Prepared(resize(image, fit.scaled_hw(size_hw)), size_hw, path)
+
+
+def prepare_bgr(image: Any, fit: Fit, path: str | None = None) -> Prepared:
+    if not isinstance(image, np.ndarray):
+        unread = " (cv2.imread returns None for a file that it cannot read)" * (image is None)
+        raise MediaError(f"a {type(image).__name__} is not an image{unread}; give a path, array, Pillow image or tensor")
+    pixels = np.atleast_3d((image >> 8).astype(np.uint8) if image.dtype == np.uint16 else image)
+    if image.ndim not in (2, 3) or pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
+        raise MediaError(f"an array of {image.dtype} {image.shape} is not an image; give uint8 [height, width, BGR]")
+    size_hw = (pixels.shape[0], pixels.shape[1])
+    scaled = resize(pixels, fit.scaled_hw(size_hw))  # first, so that there are fewer pixels to reorder
+    source, target = {1: "GRAY", 3: "BGR", 4: "BGRA"}[pixels.shape[2]], {1: "GRAY", 4: "RGBA"}.get(fit.channels, "RGB")
+    if source != target:
+        scaled = np.atleast_3d(cv2.cvtColor(scaled, getattr(cv2, f"COLOR_{source}2{target}")))
+    return Prepared(scaled, size_hw, path, pixels)
+
+
+def _tensor_as_bgr(image: torch.Tensor) -> NDArray[Any]:
+    in_range = image.numel() and (image.dtype == torch.uint8 or 0 <= image.min() <= image.max() <= 1.001)
+    if image.ndim != 3 or len(image) not in (1, 3) or not in_range:
+        raise MediaError(f"a tensor of {image.dtype} {tuple(image.shape)} is not an image; give [RGB, H, W] in [0, 1]")
+    if image.dtype != torch.uint8:
+        image = (image.detach().float() * 255).round().to(torch.uint8)
+    return image.flip(0).permute(1, 2, 0).contiguous().cpu().numpy()
