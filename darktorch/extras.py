@@ -10,4 +10,6 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as cause:
-        raise SettingsError(f"this needs the '{extra}' extra ({cause}); in the checkout, run: pip install '.[{extra}]'") from None
+        raise SettingsError(
+            f"this needs the '{extra}' extra ({cause}); in the checkout, run: pip install '.[{extra}]'"
+        ) from None

@@ -10,7 +10,9 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 
-def prefetch(function: Callable[[In], Out], items: Iterable[In], threads: int, ahead: int) -> Generator[Out, None, None]:
+def prefetch(
+    function: Callable[[In], Out], items: Iterable[In], threads: int, ahead: int
+) -> Generator[Out, None, None]:
     """`map` on threads. OpenCV, Pillow and torch release the interpreter, so no worker processes are needed."""
     if not threads:
         yield from map(function, items)

@@ -122,7 +122,9 @@ class ModelSettings(_Architecture):
 class _Hardware(Settings):
     device: str = setting("", "cpu, mps, or CUDA devices such as 0, cuda:0 or 0,1 (default: the best one present)")
     precision: Precision = setting("auto", "number format (auto: the fastest native one; fp32 for inference on a CPU)")
-    batch_size: int | None = setting(None, "images per batch, over all devices (default: chosen)", "--batch", within=_COUNT)
+    batch_size: int | None = setting(
+        None, "images per batch, over all devices (default: chosen)", "--batch", within=_COUNT
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,13 +192,13 @@ class Recipe(Settings):
     """How a model is trained. None leaves a value to follow the run's length and start; docs/recipe.md says how."""
 
     lr: float | None = setting(None, "peak learning rate", within=(0, 10), hidden=True)
-    momentum: float = setting(0.9, "momentum of both optimisers", within=(0, 0.999), hidden=True)
+    momentum: float = setting(0.8, "momentum of both optimisers", within=(0, 0.999), hidden=True)
     weight_decay: float = setting(0.05, "decoupled decay of the kernels", within=_AMOUNT, hidden=True)
     warmup: float = setting(0.05, "share of the run in which the rate rises", within=_FRACTION, hidden=True)
     cooldown: float = setting(0.7, "share of the run in which the rate falls to 0", within=_FRACTION, hidden=True)
     averaging: float = setting(0.05, "share of the run that the saved weights average", within=_FRACTION, hidden=True)
     box_gain: float = setting(2.0, "weight of the box loss", within=_AMOUNT, hidden=True)
-    class_gain: float = setting(0.5, "weight of the class loss", within=_AMOUNT, hidden=True)
+    class_gain: float = setting(1.0, "weight of the class loss", within=_AMOUNT, hidden=True)
     mosaic: float | None = setting(None, "share of samples made of four images", within=_FRACTION, hidden=True)
     zoom: float | None = setting(None, "largest zoom in or out, as a factor", within=(1, 8), hidden=True)
     shift: float = setting(0.05, "largest shift, as a share of the side", within=(0, 0.5), hidden=True)

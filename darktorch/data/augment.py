@@ -55,13 +55,20 @@ def augment(
     tiles = lay_out(source, images, np.array(canvas.shape[2:0:-1]), scale, strength, rng)
     paint(source, tiles, canvas)
     if strength.colour:
-        for sample, matrix in zip(canvas, _colour_matrices(len(canvas), canvas.shape[3], strength.colour, rng), strict=True):
+        for sample, matrix in zip(
+            canvas, _colour_matrices(len(canvas), canvas.shape[3], strength.colour, rng), strict=True
+        ):
             cv2.transform(sample, matrix, dst=sample)
     return move_objects(source, tiles)
 
 
 def lay_out(
-    source: ScaledImages, images: Indices, canvas_wh: Indices, scale: float, strength: Strength, rng: np.random.Generator
+    source: ScaledImages,
+    images: Indices,
+    canvas_wh: Indices,
+    scale: float,
+    strength: Strength,
+    rng: np.random.Generator,
 ) -> Tiles:
     count = len(images)
     # A cut in the far corner leaves one tile that covers the canvas, and three that are empty.

@@ -72,5 +72,7 @@ class BatchMaker:
         shape = (len(images), *canvas.size_hw, self.source.fit.channels)
         pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=self.pinned)
         rng = np.random.default_rng([self.seed, 2, step, self.rank])
-        targets = pad_targets(augment(self.source, images, pixels.numpy(), canvas.scale, strength, rng), self.fewest_slots)
+        targets = pad_targets(
+            augment(self.source, images, pixels.numpy(), canvas.scale, strength, rng), self.fewest_slots
+        )
         return Batch(pixels, Targets(*(part.pin_memory() for part in targets)) if self.pinned else targets)

@@ -112,7 +112,9 @@ class _SplitBuilder:
         scale_y, scale_x = height / sample.size_hw[0], width / sample.size_hw[1]
         if sample.size_hw == FRACTIONS:
             return scale_y, scale_x
-        sizes = f"{sample.label_file} says {sample.size_hw[1]:g}x{sample.size_hw[0]:g}, {sample.image} is {width}x{height}"
+        sizes = (
+            f"{sample.label_file} says {sample.size_hw[1]:g}x{sample.size_hw[0]:g}, {sample.image} is {width}x{height}"
+        )
         if math.isclose(scale_y, scale_x, rel_tol=0.02):
             self._problems.note("images resized since they were labelled, whose boxes are scaled to match", sizes)
             return scale_y, scale_x

@@ -50,7 +50,9 @@ def _opened(path: PathLike) -> Iterator[tuple[IO[bytes], Image.Image]]:
                 raise Image.DecompressionBombError
             yield file, image
     except Image.DecompressionBombError:
-        raise MediaError(f"{path}: has more than {MAX_PIXELS:,} pixels, which is the limit; shrink or tile it") from None
+        raise MediaError(
+            f"{path}: has more than {MAX_PIXELS:,} pixels, which is the limit; shrink or tile it"
+        ) from None
     except UnidentifiedImageError:
         raise MediaError(f"{path}: is corrupt, or not an image; replace or remove it") from None
     except (OSError, SyntaxError, ValueError, EOFError) as cause:

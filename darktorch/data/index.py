@@ -123,7 +123,9 @@ class Dataset:
         remark = f"There is no separate validation split, so {len(valid)} images are held out by a hash of their names"
         if not (train.has_objects and valid.has_objects):
             train = valid = pool
-            remark = "There are too few images to hold out a validation split, so the mAP is that of the training images"
+            remark = (
+                "There are too few images to hold out a validation split, so the mAP is that of the training images"
+            )
         others = {name: split for name, split in self.splits.items() if name != source}
         return replace(
             self,

@@ -48,9 +48,13 @@ def load_dataset(data: PathLike, *, single_class: bool = False) -> Dataset:
     return dataset.as_one_class() if single_class else dataset
 
 
-def announce(dataset: Dataset, splits: Sequence[str], notes: Sequence[Problem] | None = None, examples: int = 1) -> None:
+def announce(
+    dataset: Dataset, splits: Sequence[str], notes: Sequence[Problem] | None = None, examples: int = 1
+) -> None:
     """Say what was read, with examples of each kind of thing that was mended."""
-    counts = (f"{name} {len(dataset.splits[name]):,} images, {len(dataset.splits[name].boxes):,} boxes" for name in splits)
+    counts = (
+        f"{name} {len(dataset.splits[name]):,} images, {len(dataset.splits[name].boxes):,} boxes" for name in splits
+    )
     log.info(f"Data: {dataset.source} ({dataset.format}), {len(dataset.names)} classes; {'; '.join(counts)}")
     for line in (*dataset.remarks, *summarise(dataset.notes(splits) if notes is None else notes, examples)):
         log.info(f"  {line}")

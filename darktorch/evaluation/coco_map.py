@@ -32,7 +32,9 @@ class CocoScores(NamedTuple):
 
 
 def coco_scores(predictions: Predictions, split: Split, classes: int) -> CocoScores:
-    images = [{"id": image, "height": height, "width": width} for image, (height, width) in enumerate(split.sizes_hw.tolist())]
+    images = [
+        {"id": image, "height": height, "width": width} for image, (height, width) in enumerate(split.sizes_hw.tolist())
+    ]
     categories = [{"id": label, "name": str(label)} for label in range(classes)]
     truth = hotcoco.COCO.from_arrays(
         images, categories, split.owners, split.labels, to_xywh(split.boxes), area=split.areas, iscrowd=split.ignored
@@ -45,5 +47,7 @@ def coco_scores(predictions: Predictions, split: Split, classes: int) -> CocoSco
     assert evaluation.eval is not None
     precision = np.asarray(evaluation.eval["precision"])[..., 0, -1]  # [IoU, recall, class] for all sizes
     precision = np.where(precision < 0, np.nan, precision)
-    figures = {name: float(value) if value >= 0 else None for name, value in zip(FIGURES, evaluation.stats, strict=True)}
+    figures = {
+        name: float(value) if value >= 0 else None for name, value in zip(FIGURES, evaluation.stats, strict=True)
+    }
     return CocoScores(figures, precision.mean((0, 1)), precision[0].mean(0))

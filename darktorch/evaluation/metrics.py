@@ -11,8 +11,8 @@ from darktorch.evaluation.coco_map import FIGURES, coco_scores
 from darktorch.evaluation.curves import GRID, Curves, class_curves
 from darktorch.evaluation.matching import match
 from darktorch.evaluation.predictions import Predictions
-from darktorch.inference.pipeline import Pipeline
 from darktorch.hardware import PRECISION_NAMES
+from darktorch.inference.pipeline import Pipeline
 from darktorch.settings import Protocol
 from darktorch.tables import format_table
 
@@ -89,11 +89,20 @@ def measure(predictions: Predictions, split: Split, names: Sequence[str], protoc
     curves = class_curves(predictions, matches, split, len(names))
     best = curves.best
     columns = curves.precision[:, best], curves.recall[:, best], curves.f1[:, best]
-    table = zip(names, curves.objects.tolist(), *columns, curves.area if is_darknet else coco.class_ap50, coco.class_ap, strict=True)
+    table = zip(
+        names,
+        curves.objects.tolist(),
+        *columns,
+        curves.area if is_darknet else coco.class_ap50,
+        coco.class_ap,
+        strict=True,
+    )
     per_class = [
         ClassScore(name, objects, *(float(value) if objects and not math.isnan(value) else None for value in values))
         for name, objects, *values in table
     ]
     # Darknet counts a class with no objects as an AP of 0, where COCO leaves it out.
     map50 = float(curves.area.mean()) if is_darknet else coco.figures["map50"] or 0.0
-    return Metrics(coco.figures["map"] or 0.0, map50, len(split), float(GRID[best]), coco.figures, per_class, protocol, curves)
+    return Metrics(
+        coco.figures["map"] or 0.0, map50, len(split), float(GRID[best]), coco.figures, per_class, protocol, curves
+    )

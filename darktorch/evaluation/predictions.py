@@ -22,7 +22,9 @@ class Predictions(NamedTuple):
 
 
 def concatenate(parts: Sequence[Predictions]) -> Predictions:
-    nothing = Predictions(np.empty(0, np.int64), np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64))
+    nothing = Predictions(
+        np.empty(0, np.int64), np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64)
+    )
     joined = Predictions(*map(np.concatenate, zip(nothing, *parts, strict=True)))
     return joined.select(np.argsort(joined.images, kind="stable"))
 

@@ -55,7 +55,19 @@ def layer_table(graph: Graph) -> str:
 
 def row_table(graph: Graph, rows: Sequence[Row]) -> str:
     """A YAML's own rows, after scaling."""
-    header = ("row", "from", "block", "repeats", "channels", "input", "output", "level", "parameters", "GFLOPs", "layers")
+    header = (
+        "row",
+        "from",
+        "block",
+        "repeats",
+        "channels",
+        "input",
+        "output",
+        "level",
+        "parameters",
+        "GFLOPs",
+        "layers",
+    )
     table = []
     for index, row in enumerate(rows):
         layers = [graph.layers[number] for number in row.layers]

@@ -30,7 +30,17 @@ ACTIVATIONS = {
     "nn.Sigmoid()": "logistic",
     "nn.Identity()": "linear",
 }
-_KEYS = ("nc", "ch", "depth_multiple", "width_multiple", "channel_multiple", "activation", "anchors", "backbone", "head")
+_KEYS = (
+    "nc",
+    "ch",
+    "depth_multiple",
+    "width_multiple",
+    "channel_multiple",
+    "activation",
+    "anchors",
+    "backbone",
+    "head",
+)
 _CONSTANTS = {"none": None, "null": None, "true": True, "false": False}
 _NUMBER = re.compile(r"[+-]?([0-9]{1,12}\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 

@@ -91,7 +91,9 @@ def bottleneck(out: Emitter, path: str, x: Flow, c2: int, shortcut: bool = True,
     return out.sum(y, x) if shortcut and x.channels == c2 else y
 
 
-def _cross_stage(out: Emitter, path: str, x: Flow, c2: int, n: int, e: float, unit: Callable[[str, Flow], Flow]) -> Flow:
+def _cross_stage(
+    out: Emitter, path: str, x: Flow, c2: int, n: int, e: float, unit: Callable[[str, Flow], Flow]
+) -> Flow:
     hidden = int(c2 * e)
     y = conv(out, f"{path}.cv1", x, hidden)
     for repeat in range(n):
@@ -122,9 +124,7 @@ def bottleneck_csp(
     return conv(out, f"{path}.cv4", out.concat([deep, shallow]), c2)
 
 
-def ghost_conv(
-    out: Emitter, path: str, x: Flow, c2: int, k: int = 1, s: int = 1, g: int = 1, act: bool = True
-) -> Flow:
+def ghost_conv(out: Emitter, path: str, x: Flow, c2: int, k: int = 1, s: int = 1, g: int = 1, act: bool = True) -> Flow:
     y = conv(out, f"{path}.cv1", x, c2 // 2, k, s, g=g, act=act)
     return out.concat([y, conv(out, f"{path}.cv2", y, c2 // 2, 5, g=c2 // 2, act=act)])
 

@@ -33,10 +33,16 @@ class Detector:
     """
 
     def __init__(
-        self, weights: PathLike, cfg: PathLike | None = None, names: PathLike | Sequence[str] | None = None, **settings: Any
+        self,
+        weights: PathLike,
+        cfg: PathLike | None = None,
+        names: PathLike | Sequence[str] | None = None,
+        **settings: Any,
     ) -> None:
         listed = None if names is None or isinstance(names, (str, os.PathLike)) else tuple(names)
-        chosen = make_settings(DetectorSettings, {**settings, "weights": weights, "cfg": cfg, "names": None if listed else names})
+        chosen = make_settings(
+            DetectorSettings, {**settings, "weights": weights, "cfg": cfg, "names": None if listed else names}
+        )
         self._pipeline = open_pipeline(chosen)
         engine = self._pipeline.engine
         if any(side % engine.stride for side in chosen.img_size):
@@ -83,7 +89,9 @@ def prepare_rgb(image: Pixels, fit: Fit, path: str) -> Prepared:
 def prepare_bgr(image: Any, fit: Fit, path: str | None = None) -> Prepared:
     if not isinstance(image, np.ndarray):
         unread = " (cv2.imread returns None for a file that it cannot read)" * (image is None)
-        raise MediaError(f"a {type(image).__name__} is not an image{unread}; give a path, array, Pillow image or tensor")
+        raise MediaError(
+            f"a {type(image).__name__} is not an image{unread}; give a path, array, Pillow image or tensor"
+        )
     pixels = np.atleast_3d((image >> 8).astype(np.uint8) if image.dtype == np.uint16 else image)
     if image.ndim not in (2, 3) or pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         raise MediaError(f"an array of {image.dtype} {image.shape} is not an image; give uint8 [height, width, BGR]")

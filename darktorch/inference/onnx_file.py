@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from darktorch import __version__
-from darktorch.data.resize import GREY, Fit
+from darktorch.data.resize import GREY
 from darktorch.errors import WeightsError
 from darktorch.extras import import_extra
 from darktorch.graph.graph import parse_cfg
 from darktorch.inference.engine import Engine
-from darktorch.inference.nms import distance_power
 from darktorch.model.accelerate import cast_body
 from darktorch.model.heads import Head
 from darktorch.model.layers import MODULES
@@ -123,7 +122,9 @@ class OnnxEngine(Engine):
         if not self._heads:
             return outputs[0]
         size_hw = (images.shape[2], images.shape[3])
-        return torch.cat([head.decode(head(output), size_hw) for head, output in zip(self._heads, outputs, strict=True)], 1)
+        return torch.cat(
+            [head.decode(head(output), size_hw) for head, output in zip(self._heads, outputs, strict=True)], 1
+        )
 
     def _padded_hw(self, height: int, width: int) -> tuple[int, int]:
         return super()._padded_hw(height, width) if self.is_dynamic else self.fit.size_hw

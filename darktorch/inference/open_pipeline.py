@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from darktorch.errors import SettingsError
+from darktorch.graph.edit import input_size
 from darktorch.hardware import PRECISION_NAMES, describe, inference_dtype, parse_devices
 from darktorch.inference.engine import Engine, TorchEngine
 from darktorch.inference.nms import Suppression
@@ -12,20 +13,26 @@ from darktorch.names import read_names
 from darktorch.progress import log
 from darktorch.settings import DetectorSettings
 from darktorch.weights.load import find_weights, open_detector
-from darktorch.graph.edit import input_size
 
 
 def open_pipeline(settings: DetectorSettings, *, clip: bool = True) -> Pipeline:
     engine = _open_engine(settings)
     if unknown := [label for label in settings.classes if label >= len(engine.names)]:
-        raise SettingsError(f"--classes {unknown[0]}: this model's classes are 0 to {len(engine.names) - 1}; pick those")
+        raise SettingsError(
+            f"--classes {unknown[0]}: this model's classes are 0 to {len(engine.names) - 1}; pick those"
+        )
     fit = engine.fit
     log.info(
         f"Model: {engine.source}, {len(engine.names)} classes, {fit.size_hw[0]}x{fit.size_hw[1]} {fit.mode}, "
         f"on {describe(engine.device)} in {PRECISION_NAMES[engine.dtype]}"
     )
     rule = Suppression(
-        settings.conf_thres, settings.iou_thres, settings.max_det, engine.distance_power, settings.agnostic_nms, settings.classes
+        settings.conf_thres,
+        settings.iou_thres,
+        settings.max_det,
+        engine.distance_power,
+        settings.agnostic_nms,
+        settings.classes,
     )
     return Pipeline(engine, rule, settings.augment, clip, settings.batch_size)
 
@@ -37,7 +44,9 @@ def _open_engine(settings: DetectorSettings) -> Engine:
     engine = OnnxEngine(find_weights(settings.weights), settings.weights, device.type == "cuda")
     size_hw = input_size(engine.fit.size_hw, engine.stride, settings.img_size)
     if size_hw != engine.fit.size_hw and not engine.is_dynamic:
-        raise SettingsError(f"{settings.weights}: takes only {engine.fit.size_hw}; export it with --dynamic, or at this size")
+        raise SettingsError(
+            f"{settings.weights}: takes only {engine.fit.size_hw}; export it with --dynamic, or at this size"
+        )
     engine.fit = engine.fit._replace(size_hw=size_hw, mode=settings.resize or engine.fit.mode)
     if settings.names:
         engine.names = read_names(settings.names, len(engine.names))

@@ -48,11 +48,15 @@ class Pipeline:
         pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=self.engine.device.type == "cuda")
         for image, canvas in zip(images, pixels.numpy(), strict=True):
             fit.place(image.scaled, canvas)
-        return [self._finish(rows, image) for rows, image in zip(self.engine(pixels, self.augment), images, strict=True)]
+        return [
+            self._finish(rows, image) for rows, image in zip(self.engine(pixels, self.augment), images, strict=True)
+        ]
 
     def _finish(self, rows: torch.Tensor, image: Prepared) -> Detections:
         scaled_height, scaled_width = image.scaled.shape[:2]
-        boxes, scores, labels = (part.cpu().numpy() for part in suppress(rows, self.rule, (scaled_width, scaled_height)))
+        boxes, scores, labels = (
+            part.cpu().numpy() for part in suppress(rows, self.rule, (scaled_width, scaled_height))
+        )
         top, left = self.engine.fit.corner_yx((scaled_height, scaled_width))
         extent = np.array(image.size_hw[::-1] * 2)
         boxes = (boxes - (left, top) * 2) * extent / ((scaled_width, scaled_height) * 2)

@@ -33,7 +33,9 @@ def find_sources(typed: Sequence[str]) -> list[Source]:
         if _is_live(location):
             source = Source("live", location, f"camera{location}" if location.isdecimal() else "stream")
         else:
-            source = Source("video" if location.lower().endswith(VIDEO_SUFFIXES) else "image", location, Path(location).stem)
+            source = Source(
+                "video" if location.lower().endswith(VIDEO_SUFFIXES) else "image", location, Path(location).stem
+            )
         stem = source.stem
         while stem.lower() in uses:  # some file systems ignore case
             uses[source.stem.lower()] += 1
@@ -56,7 +58,9 @@ def _expand(text: str, disk: Disk) -> list[str]:
         found = list(_listed(path, disk)) if path.lower().endswith(".txt") else [path]
     elif os.path.isdir(path):
         # Subfolders only where the folder itself has nothing, since they may hold earlier results.
-        found = disk.folder(path).all_files(media) or [file for folder in disk.walk(path) for file in folder.all_files(media)]
+        found = disk.folder(path).all_files(media) or [
+            file for folder in disk.walk(path) for file in folder.all_files(media)
+        ]
     else:
         found = sorted(match for match in glob.glob(path, recursive=True) if match.lower().endswith(media))
     if not found:

@@ -48,7 +48,9 @@ class VideoWriter:
             codec = cv2.VideoWriter.fourcc(*self._fourcc.ljust(4)[:4])
             self._writer = cv2.VideoWriter(str(self._path.absolute()), codec, self._rate, frame.shape[1::-1])
             if not self._writer.isOpened():
-                raise MediaError(f"{self._path}: OpenCV cannot write it with the codec '{self._fourcc}'; try --fourcc mp4v")
+                raise MediaError(
+                    f"{self._path}: OpenCV cannot write it with the codec '{self._fourcc}'; try --fourcc mp4v"
+                )
         self._writer.write(frame)
 
     def close(self) -> None:

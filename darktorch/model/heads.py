@@ -27,6 +27,7 @@ class Head(nn.Module):
 
     anchors: Tensor  # [A, 2] as the cfg lists them
     scale_x_y = 1.0
+    new_coords = False
     takes_logits = True  # False where Darknet applies no logistic at all, which no loss can train
     exclusive_classes = False
 

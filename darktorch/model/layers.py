@@ -106,8 +106,10 @@ class MaxPool(_Module[ops.MaxPool]):
         if op.maxpool_depth:
             return x.unflatten(1, (-1, op.out_channels)).amax(1)
         size, stride, padding = op.side, op.window_stride_hw, op.total_padding
-        # The first two cases are the usual ones, and spare a padded copy of the input.
-        if padding % 2 == 0 and padding <= size:
+        # All but the last case spare a padded copy of the input, and a wide window is cheaper a side at a time.
+        if size > 5 and stride == (1, 1) and padding == size - 1 and padding % 2 == 0:
+            x = F.max_pool2d(F.max_pool2d(x, (1, size), 1, (0, size // 2)), (size, 1), 1, (size // 2, 0))
+        elif padding % 2 == 0 and padding <= size:
             x = F.max_pool2d(x, size, stride, padding // 2)
         elif (size, stride, padding) == (2, (2, 2), 1):
             x = F.max_pool2d(x, size, stride, ceil_mode=True)

@@ -16,7 +16,6 @@ from darktorch.model.darknet import Darknet
 from darktorch.weights.trained import Trained, array_shapes, require_finite, shift_epsilon
 
 
-
 def _header_layout(major: int, minor: int) -> struct.Struct:
     return struct.Struct("<3iQ" if major * 10 + minor >= 2 else "<3iI")
 

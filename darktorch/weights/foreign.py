@@ -69,7 +69,9 @@ def _convert_yolov5(model: StandIn, options: Mapping[str, Any], source: str) -> 
     graph = _with_stored_activations(lowered, modules, source)
     detect = next(module for module in modules.values() if type(module).__name__ == "Detect")
     in_cells = _tensors(detect)["anchors"].float()
-    graph = with_anchors(graph, [(own * layer.stride).tolist() for own, layer in zip(in_cells, graph.heads, strict=True)])
+    graph = with_anchors(
+        graph, [(own * layer.stride).tolist() for own, layer in zip(in_cells, graph.heads, strict=True)]
+    )
     if isinstance(side := options.get("imgsz"), int):
         graph = with_size(graph, (-(-side // graph.stride) * graph.stride,) * 2)
 
@@ -108,7 +110,9 @@ def _with_stored_activations(lowered: Lowered, modules: Mapping[str, StandIn], s
             module = modules[origin.norm.removesuffix("bn") + "act"]
             spelled = f"nn.{type(module).__name__}({module.state.get('negative_slope', '')})"
             if spelled not in ACTIVATIONS:
-                raise WeightsError(f"{source}: uses {spelled}, which Darknet lacks; use a model of release 4.0 or later")
+                raise WeightsError(
+                    f"{source}: uses {spelled}, which Darknet lacks; use a model of release 4.0 or later"
+                )
             sections[index + 1] = sections[index + 1].with_options(activation=ACTIVATIONS[spelled])
             epsilon = float(modules[origin.norm].state["eps"])
     return build_graph(sections, graph.source, epsilon)

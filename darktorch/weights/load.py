@@ -5,7 +5,7 @@ from pathlib import Path
 
 from darktorch.errors import SettingsError, WeightsError, nearest_spelling
 from darktorch.files import PathLike, shipped_folder
-from darktorch.graph.edit import with_input_size
+from darktorch.graph.edit import with_input_size, with_resize
 from darktorch.graph.graph import Graph
 from darktorch.graph.load import read_model_file
 from darktorch.names import read_names
@@ -15,7 +15,6 @@ from darktorch.weights import foreign, official
 from darktorch.weights.checkpoint import from_checkpoint, is_checkpoint
 from darktorch.weights.darknet_file import read_weights, require_same_classes, write_weights
 from darktorch.weights.trained import Trained, array_shapes
-from darktorch.graph.edit import with_resize
 from darktorch.weights.unpickle import load_inert
 
 _TORCH_SUFFIXES = (".pt", ".pth")
@@ -74,7 +73,9 @@ def open_detector(settings: ModelSettings, *, backbone_allowed: bool = False) ->
     names = trained.names
     if settings.names:
         names = read_names(settings.names, trained.graph.classes)
-    return replace(trained, graph=with_input_size(with_resize(trained.graph, settings.resize), settings.img_size), names=names)
+    return replace(
+        trained, graph=with_input_size(with_resize(trained.graph, settings.resize), settings.img_size), names=names
+    )
 
 
 def require_same_model(trained: Trained, graph: Graph) -> None:
@@ -104,7 +105,11 @@ def _with_names_beside(trained: Trained, path: Path) -> Trained:
 
 def _warn_of_tiny_mask(trained: Trained, path: Path) -> None:
     heads = trained.graph.heads
-    if heads and tuple(heads[-1].head.anchor_indices) == (0, 1, 2) and official.is_official(path, "yolov3-tiny.weights"):
+    if (
+        heads
+        and tuple(heads[-1].head.anchor_indices) == (0, 1, 2)
+        and official.is_official(path, "yolov3-tiny.weights")
+    ):
         log.warning(
             f"{heads[-1].section.where('mask')}: mask=0,1,2 is obeyed, but the official yolov3-tiny.weights were "
             "trained with mask=1,2,3 and lose about a quarter of their mAP without it; set mask=1,2,3"

@@ -56,7 +56,9 @@ def _names(value: Any, path: str, locator: Locator, disk: Disk) -> Sequence[str]
     if isinstance(value, dict):
         numbers = list(map(str, range(len(value))))
         if set(value) != set(numbers):
-            raise DatasetError(f"{path}: the keys of 'names' must be 0 to {len(value) - 1}; renumber them and the labels")
+            raise DatasetError(
+                f"{path}: the keys of 'names' must be 0 to {len(value) - 1}; renumber them and the labels"
+            )
         value = [value[number] for number in numbers]
     if not isinstance(value, list) or not all(isinstance(name, str) and name for name in value):
         raise DatasetError(f"{path}: 'names' must be a list, a map from numbers, or a names file's path; correct it")

@@ -34,7 +34,9 @@ def read(path: str, disk: Disk, problems: Problems) -> Contents:
     reader = SourceReader(contents, path, disk, problems, label_formats=(voc, yolo_labels))
     images = {folder.path: found for folder in folders if (found := folder.all_files(IMAGE_SUFFIXES))}
     every_image = [image for found in images.values() for image in found]
-    instances = [file for folder in folders for file in folder.all_files(".json") if coco.looks_like_instances(file, disk)]
+    instances = [
+        file for folder in folders for file in folder.all_files(".json") if coco.looks_like_instances(file, disk)
+    ]
     formats = ["COCO JSON"] * bool(instances) + [_FORMAT_NAMES[module] for module in reader.label_formats(every_image)]
     if len(formats) > 1:
         contents.remarks.append(f"{path} holds {' and '.join(formats)}; {formats[0]} was used")
@@ -82,7 +84,9 @@ def _add_folders(reader: SourceReader, root: str, images: dict[str, list[str]], 
 
 
 def _find_names(folders: Sequence[Folder], disk: Disk) -> tuple[str, ...] | None:
-    files = [file for folder in folders for file in (*folder.all_files(".names"), *map(folder.file, _NAMES_FILES)) if file]
+    files = [
+        file for folder in folders for file in (*folder.all_files(".names"), *map(folder.file, _NAMES_FILES)) if file
+    ]
     versions = {read_names(disk.watch(file)): file for file in files}
     if len(versions) > 1:
         raise DatasetError(f"{' and '.join(versions.values())} name different classes; keep the right one")

@@ -37,7 +37,9 @@ class SourceReader:
         self._begin(split)
         try:
             if os.path.isdir(path):
-                self.add_images(split, [image for folder in self.disk.walk(path) for image in folder.all_files(IMAGE_SUFFIXES)])
+                self.add_images(
+                    split, [image for folder in self.disk.walk(path) for image in folder.all_files(IMAGE_SUFFIXES)]
+                )
             elif path.lower().endswith(".json"):
                 samples, category_ids = coco.read_instances(path, self.disk, self.problems)
                 self.contents.splits[split] += samples

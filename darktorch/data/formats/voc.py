@@ -46,7 +46,9 @@ def _parse(path: str) -> ElementTree.Element:
         root = ElementTree.fromstring(content.lstrip())
     except (ElementTree.ParseError, ValueError, LookupError) as cause:
         line = getattr(cause, "position", [1])[0]
-        raise DatasetError(f"{path}:{line}: is not well-formed XML ({cause}); correct it, and save it as UTF-8") from None
+        raise DatasetError(
+            f"{path}:{line}: is not well-formed XML ({cause}); correct it, and save it as UTF-8"
+        ) from None
     if root.tag != "annotation":
         raise DatasetError(f"{path}: starts with <{root.tag[:60]}>, not Pascal VOC's <annotation>; export it as VOC")
     return root
@@ -79,5 +81,7 @@ def set_root(list_file: str) -> str | None:
 def find_image(root: str, name: str, disk: Disk) -> str | None:
     top = disk.folder(root)
     parent, _, stem = name.replace("\\", "/").rpartition("/")
-    folder = disk.folder(os.path.normpath(os.path.join(top.subfolder("JPEGImages") or top.subfolder("images") or root, parent)))
+    folder = disk.folder(
+        os.path.normpath(os.path.join(top.subfolder("JPEGImages") or top.subfolder("images") or root, parent))
+    )
     return next(filter(None, (folder.file(stem + suffix) for suffix in (*IMAGE_SUFFIXES, ""))), None)

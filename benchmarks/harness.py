@@ -1,0 +1,202 @@
+"""What the benchmarks share: timing whole processes, and running darktorch and YOLOv5 on equal terms."""
+
+import argparse
+import contextlib
+import csv
+import io
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import matplotlib
+import psutil
+import yaml
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from darktorch.data.load import load_dataset
+
+# YOLOv5 leaves a core idle unless torch is set up before it is imported.
+ON_EVERY_CORE = """
+import os, runpy, sys, torch
+torch.set_num_threads(os.cpu_count())
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+POLL_SECONDS = 0.02
+
+
+@dataclass
+class Timed:
+    seconds: float
+    peak_memory: int  # bytes, over the process and its children, with shared pages counted once
+    epoch_ends: list[float] = field(default_factory=list)  # when each row of results.csv appeared
+
+
+def timed(command, log, results_csv=None, **popen):
+    """Run a command to its end, start-up included."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    start, peak, ends, sampled = time.perf_counter(), 0, [], 0.0
+    with log.open("w") as output:
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT, **popen)
+        while process.poll() is None:
+            time.sleep(POLL_SECONDS)
+            now = time.perf_counter() - start
+            if results_csv and results_csv.exists():
+                ends += [now] * (len(results_csv.read_text().splitlines()) - 1 - len(ends))
+            if now > sampled + 2:
+                sampled, peak = now, max(peak, _memory(process))
+    if process.returncode:
+        sys.exit(f"{log}: the run failed:\n{log.read_text(errors='replace')[-2000:]}")
+    return Timed(time.perf_counter() - start, peak, ends)
+
+
+def _memory(process):
+    with contextlib.suppress(psutil.Error):
+        usages = [member.memory_full_info() for member in (process, *process.children(recursive=True))]
+        return sum(getattr(usage, "pss", usage.rss) for usage in usages)
+    return 0
+
+
+def read_results(path):
+    with path.open() as file:
+        return list(csv.DictReader(file, skipinitialspace=True))
+
+
+def hardware(device="cpu"):
+    import torch
+
+    from darktorch.hardware import describe, native_half, parse_devices
+
+    chosen = parse_devices(device)[0]
+    cpu = torch.cpu.get_capabilities().get("cpu_name") if hasattr(torch.cpu, "get_capabilities") else platform.machine()
+    half = "native" if native_half(chosen) else "no native"
+    return f"{describe(chosen)}, {half} 16-bit; {os.cpu_count()} cores of {cpu}; torch {torch.__version__}"
+
+
+class SharedDataset:
+    """A copy of a dataset in the layout that YOLOv5 needs, which both sides then read."""
+
+    def __init__(self, data, folder, train_repeats=1, valid_repeats=1):
+        dataset = load_dataset(data).for_training()
+        self.yaml = folder / "data.yaml"
+        self.truth = {"images": [], "annotations": [], "categories": [{"id": n} for n in range(len(dataset.names))]}
+        self.train_images = len(dataset.splits["train"]) * train_repeats
+        for name, repeats in (("train", train_repeats), ("valid", valid_repeats)):
+            split = dataset.splits[name]
+            for part in ("images", "labels"):
+                (folder / name / part).mkdir(parents=True, exist_ok=True)
+            for number in range(len(split) * repeats):
+                self._add(split, number % len(split), number, folder / name)
+        description = {
+            "path": str(folder),
+            "train": "train/images",
+            "val": "valid/images",
+            "names": list(dataset.names),
+        }
+        self.yaml.write_text(yaml.safe_dump(description))
+
+    def _add(self, split, image, number, folder):
+        height, width = split.size_hw(image)
+        lines = []
+        for index in range(split.starts[image], split.starts[image + 1]):
+            (x1, y1, x2, y2), label = split.boxes[index].tolist(), int(split.labels[index])
+            w, h, ignored = x2 - x1, y2 - y1, int(split.ignored[index])
+            if not ignored:
+                lines.append(f"{label} {(x1 + w / 2) / width} {(y1 + h / 2) / height} {w / width} {h / height}\n")
+            if folder.name == "valid":
+                entry = {"image_id": number, "category_id": label, "bbox": [x1, y1, w, h], "iscrowd": ignored}
+                self.truth["annotations"].append({**entry, "id": len(self.truth["annotations"]) + 1, "area": w * h})
+        if folder.name == "valid":
+            self.truth["images"].append({"id": number})
+        copy = folder / "images" / f"{number}{Path(split.paths[image]).suffix}"
+        if not copy.exists():
+            shutil.copyfile(split.paths[image], copy)
+            (folder / "labels" / f"{number}.txt").write_text("".join(lines))
+
+    def score(self, detections_json):
+        """AP and AP50 by pycocotools."""
+        detections = json.loads(detections_json.read_text())
+        if not detections:
+            return 0.0, 0.0
+        with contextlib.redirect_stdout(io.StringIO()):
+            truth = COCO()
+            truth.dataset = {"info": {}, **self.truth}
+            truth.createIndex()
+            evaluation = COCOeval(truth, truth.loadRes(detections), "bbox")
+            evaluation.evaluate()
+            evaluation.accumulate()
+            evaluation.summarize()
+        return float(evaluation.stats[0]), float(evaluation.stats[1])
+
+
+class Darktorch:
+    name = "darktorch"
+    ap_column = "map"
+
+    def train(self, folder, flags):
+        command = [sys.executable, "-m", "darktorch", "train", "--output", folder, *flags]
+        return timed(command, folder.with_suffix(".log"), folder / "results.csv")
+
+    def test(self, folder, flags):
+        return timed(
+            [sys.executable, "-m", "darktorch", "test", "--output", folder, *flags], folder.with_suffix(".log")
+        )
+
+    def detections(self, folder):
+        return folder / "detections.json"
+
+
+class Yolov5:
+    """A checkout, run by its own interpreter with every core and its image cache, and with no network."""
+
+    name = "YOLOv5"
+    ap_column = "metrics/mAP_0.5:0.95"
+
+    def __init__(self, checkout, python, scratch):
+        self.checkout, self.python = checkout.resolve(), python
+        # It would download its font, and install what it misses.
+        (scratch / "Ultralytics").mkdir(parents=True, exist_ok=True)
+        for folder in (scratch, scratch / "Ultralytics"):
+            shutil.copyfile(Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", folder / "Arial.ttf")
+        folders = dict.fromkeys(["YOLOV5_CONFIG_DIR", "YOLO_CONFIG_DIR"], str(scratch))
+        self.environment = {**os.environ, **folders, "YOLO_AUTOINSTALL": "false"}
+
+    def _run(self, script, folder, flags, results_csv=None):
+        offline = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
+        command = [*offline, self.python, "-c", ON_EVERY_CORE, script, "--workers", os.cpu_count(), *flags]
+        command += ["--project", folder.parent, "--name", folder.name, "--exist-ok"]
+        return timed(command, folder.with_suffix(".log"), results_csv, cwd=self.checkout, env=self.environment)
+
+    def train(self, folder, flags):
+        return self._run("train.py", folder, [*flags, "--cache", "ram"], folder / "results.csv")
+
+    def test(self, folder, flags):
+        return self._run("val.py", folder, flags)
+
+    def detections(self, folder):
+        return next(folder.glob("*predictions.json"))
+
+    def model_file(self, name):
+        return next(self.checkout.glob(f"models/**/{name}.yaml"))
+
+
+def race_parser(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--yolov5", type=Path, required=True, help="a checkout of ultralytics/yolov5")
+    parser.add_argument("--yolov5-python", default=sys.executable, help="the interpreter of its environment")
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--img-size", type=int, default=320)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--output", type=lambda text: Path(text).resolve(), required=True)
+    return parser
+
+
+def rivals(options):
+    return Yolov5(options.yolov5, options.yolov5_python, options.output / "yolov5-config"), Darktorch()

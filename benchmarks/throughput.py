@@ -1,0 +1,76 @@
+"""Training images per second, loading included, against YOLOv5 on the same architecture and batch size.
+
+Both sides train from scratch with mosaic on every sample and on full squares, so that they do equal work.
+With --weights, also the time of test.py against val.py, from start to end.
+"""
+
+import math
+import shutil
+from pathlib import Path
+
+from harness import SharedDataset, hardware, race_parser, rivals
+
+from darktorch.graph.load import read_model_file
+from darktorch.tables import format_table
+
+EPOCHS = 3  # the second is timed: the first warms up, and the last also validates
+
+
+def train_speed(side, model, batch_size, options, dataset):
+    folder = options.output / f"{side.name}-{model}"
+    shutil.rmtree(folder, ignore_errors=True)
+    flags = ["--data", dataset.yaml, "--img", options.img_size, "--device", options.device, "--weights", ""]
+    flags += ["--batch-size", batch_size, "--epochs", EPOCHS, "--nosave"]
+    if side.name == "YOLOv5":
+        flags += ["--cfg", side.model_file(model), "--noval", "--noplots", "--noautoanchor"]
+    else:
+        recipe = options.output / "equal-work.yaml"
+        recipe.write_text("mosaic: 1\ncalm: 0\nrect: false\n")
+        flags += ["--cfg", model, "--notest", "--hyp", recipe, *["--compile"] * options.compile]
+    timing = side.train(folder, flags)
+    return dataset.train_images / (timing.epoch_ends[1] - timing.epoch_ends[0]), timing.peak_memory / 2**30
+
+
+def race_training(options):
+    rows = []
+    for entry in options.models:
+        model, _, batch_size = entry.partition(":")
+        dataset = SharedDataset(options.data, options.output / "data", train_repeats=options.repeats)
+        (theirs, their_memory), (ours, our_memory) = (
+            train_speed(side, model, batch_size or 16, options, dataset) for side in rivals(options)
+        )
+        graph = read_model_file(model, len(dataset.truth["categories"])).graph
+        tflops = 3 * graph.flops * options.img_size**2 / math.prod(graph.size_hw) * ours / 1e12
+        rows.append((model, int(batch_size or 16), theirs, ours, ours / theirs, their_memory, our_memory, tflops))
+    header = ("model", "batch", "YOLOv5 /s", "darktorch /s", "ratio", "YOLOv5 GiB", "darktorch GiB", "TFLOP/s")
+    print(format_table(header, rows), flush=True)
+
+
+def race_testing(options):
+    dataset = SharedDataset(options.data, options.output / "test-data", valid_repeats=options.repeats)
+    flags = ["--data", dataset.yaml, "--img", options.img_size, "--device", options.device]
+    seconds = []
+    for side in rivals(options):
+        folder = options.output / f"{side.name}-test"
+        shutil.rmtree(folder, ignore_errors=True)
+        seconds.append(side.test(folder, [*flags, "--weights", options.weights.resolve()]).seconds)
+    row = (len(dataset.truth["images"]), *seconds, seconds[0] / seconds[1])
+    print(format_table(("images", "val.py seconds", "test.py seconds", "ratio"), [row]))
+
+
+def main():
+    parser = race_parser(__doc__)
+    parser.add_argument("--models", nargs="*", default=[], help="such as yolov5n, or yolov3-spp:8 with a batch size")
+    parser.add_argument("--weights", type=Path, help="a YOLOv5 .pt trained on --data, for the race of the tests")
+    parser.add_argument("--repeats", type=int, default=1, help="copies of each image, to lengthen a small dataset")
+    parser.add_argument("--compile", action="store_true", help="as darktorch does by itself in a long run on a GPU")
+    options = parser.parse_args()
+    print(hardware(options.device))
+    if options.models:
+        race_training(options)
+    if options.weights:
+        race_testing(options)
+
+
+if __name__ == "__main__":
+    main()

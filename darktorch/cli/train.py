@@ -1,0 +1,73 @@
+import os
+import signal
+import sys
+from typing import Any
+
+import cv2
+import torch
+
+from darktorch.cli.hints import command_line
+from darktorch.cli.main import INTERRUPTED, STARTED
+from darktorch.cli.process import is_first_rank
+from darktorch.hardware import parse_devices, usable_cores
+from darktorch.training.loop import StopRequest
+from darktorch.training.team import under_torchrun
+from darktorch.workflows.train import run_training
+from darktorch.workflows.train_settings import gather_settings
+
+
+def run(given: dict[str, Any]) -> int:
+    settings, resumed = gather_settings(given)
+    ranks = len(parse_devices(settings.device))
+    if ranks > 1 and not under_torchrun():
+        return _launch(ranks)
+    cv2.setNumThreads(0)  # batches are made in parallel, not their parts
+    torch.set_flush_denormal(True)  # fading momenta would otherwise slow a CPU many times over
+    stop = StopRequest()
+
+    def request_stop(*_: object) -> None:
+        if stop.made or not stop.heeded:
+            raise KeyboardInterrupt
+        stop.made = True
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, request_stop)
+    result = run_training(settings, resumed, STARTED, stop)
+    if not is_first_rank():
+        return 0
+    if result.metrics is None:
+        print(f"Stopped and saved. To go on: {command_line('train', '--resume', result.last)}")
+        return INTERRUPTED
+    print(f"\n{result.metrics.class_table()}\n")
+    print(f"mAP: AP50 {result.metrics.map50:.3f}, AP {result.metrics.map:.3f} on {result.metrics.images:,} images")
+    print(f"Results: {result.folder / 'report.html'}, {result.best}")
+    print(f"Next: {command_line('detect', '--weights', result.best)}")
+    return 0
+
+
+def _launch(ranks: int) -> int:
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import main as torchrun
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // ranks, 1)))
+    flags = sys.argv[2:] if sys.argv[1] == "train" else sys.argv[1:]
+    try:
+        torchrun(
+            [
+                "--standalone",
+                "--local-addr=127.0.0.1",
+                f"--nproc-per-node={ranks}",
+                "-m",
+                "--",
+                "darktorch",
+                "train",
+                *flags,
+            ]
+        )
+    except SignalException:
+        return INTERRUPTED
+    except ChildFailedError:
+        print("error: a training process failed, and the others were stopped; its message is above", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,1 @@
+"""Plots, and the self-contained HTML page that holds them."""

@@ -1,0 +1,1 @@
+"""Training: assignment, loss, optimiser, schedule and the loop around them."""

@@ -1,0 +1,57 @@
+"""How well a model's anchors suit a dataset, and better ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from darktorch.graph.edit import anchors_in_pixels, with_anchors
+from darktorch.graph.graph import Graph
+from darktorch.training.assign import ANCHOR_RATIO, anchor_misfit
+
+_SMALLEST_SIDE = 2.0  # pixels; no anchor is spent on less
+
+
+class AnchorFit(NamedTuple):
+    covered: float  # the share of objects that some anchor suits
+    closeness: float  # the mean of 1 / misfit of each object's best anchor
+
+    @property
+    def is_poor(self) -> bool:
+        return self.covered < 0.98
+
+
+def _as_points(sides_wh: NDArray[np.float64]) -> Tensor:
+    return torch.from_numpy(sides_wh).float().clamp(min=_SMALLEST_SIDE)
+
+
+def anchor_fit(graph: Graph, sides_wh: NDArray[np.float64]) -> AnchorFit:
+    anchors = torch.tensor([anchor for head in anchors_in_pixels(graph) for anchor in head])
+    misfit = anchor_misfit(_as_points(sides_wh), anchors).amin(1)
+    return AnchorFit(float((misfit < ANCHOR_RATIO).float().mean()), float((1 / misfit).mean()))
+
+
+def with_fitted_anchors(graph: Graph, sides_wh: NDArray[np.float64]) -> Graph:
+    """k-means on the logarithms of the sides. Anchors are whole pixels, since some readers take no others."""
+    counts = [len(head) for head in anchors_in_pixels(graph)]
+    # Jitter stands for the zooms of training, and keeps anchors apart when there are few objects.
+    points = _as_points(sides_wh).log().repeat(-(-2000 // len(sides_wh)), 1)
+    points += 0.2 * torch.randn(len(points), 1, generator=torch.Generator().manual_seed(0))
+    points = points[points.sum(1).argsort()]
+    centres = points[((torch.arange(sum(counts)) + 0.5) * len(points) / sum(counts)).long()]
+    weights = torch.ones(len(points), 1)
+    for round_ in range(40):
+        distance, nearest = (points[:, None] - centres).abs().amax(-1).min(1)
+        if round_ % 10 == 9:
+            # Rare shapes that no anchor reaches pull harder, until one does.
+            weights[distance > np.log(ANCHOR_RATIO)] *= 8
+        pull = torch.zeros(len(centres), 1).index_add_(0, nearest, weights)
+        moved = torch.zeros_like(centres).index_add_(0, nearest, points * weights) / pull
+        centres = torch.where(pull > 0, moved, centres)
+    fitted = centres[centres.sum(1).argsort()].exp().round().clamp(min=1).tolist()
+    by_head = {}
+    for head in sorted(range(len(counts)), key=lambda head: graph.heads[head].stride):
+        by_head[head], fitted = fitted[: counts[head]], fitted[counts[head] :]
+    return with_anchors(graph, [by_head[head] for head in range(len(counts))])

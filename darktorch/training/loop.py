@@ -1,0 +1,206 @@
+"""The training loop: steps, validation, checkpoints, the time budget and stopping."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from darktorch.data.batches import Batch
+from darktorch.errors import TrainingError
+from darktorch.evaluation.coco_map import coco_scores
+from darktorch.evaluation.predict import COCO_THRESHOLDS, predict
+from darktorch.evaluation.predictions import Predictions, concatenate
+from darktorch.hardware import inference_dtype
+from darktorch.inference.engine import TorchEngine
+from darktorch.inference.nms import Suppression
+from darktorch.inference.pipeline import Pipeline
+from darktorch.prefetch import prefetch
+from darktorch.progress import log, progress_bar
+from darktorch.training.budget import Budget
+from darktorch.training.history import Epoch, best_epoch, write_history
+from darktorch.training.setup import Setup
+from darktorch.weights.checkpoint import write_checkpoint
+from darktorch.weights.trained import Trained
+
+MAX_FAILURES = 20  # steps in a row with a loss that is not finite
+_CONSULT_EVERY = 10  # steps between the times that several ranks agree on stopping
+_READ_BACK_EVERY = 50  # steps; each reading makes the host wait for a GPU
+_SAVING_SHARE = 0.03  # of the time, at most
+_TRAINED_PER_VALIDATED = 10  # images; a validated image costs about a third of a trained one
+
+
+@dataclass
+class StopRequest:
+    """Lets a signal handler ask the loop to save and stop after the step in progress."""
+
+    heeded: bool = False  # while the loop runs
+    made: bool = False
+
+
+@dataclass(frozen=True)
+class Validation:
+    trained: Trained
+    pipeline: Pipeline
+    predictions: Predictions
+
+
+class Loop:
+    def __init__(self, setup: Setup, folder: Path, began: float, stop: StopRequest) -> None:
+        self.setup, self.folder, self.stop = setup, folder, stop
+        self.settings, self.team, self.schedule, self.step = (
+            setup.settings,
+            setup.team,
+            setup.schedule,
+            setup.runner.step,
+        )
+        self.began = began  # on the clock of time.monotonic
+        self.done = 0  # steps
+        self.history: list[Epoch] = []
+        self.best: Validation | None = None
+        self._next_save = 0.0
+        ratio = _TRAINED_PER_VALIDATED * len(setup.validation.split) / len(setup.batches.source.split)
+        self._validate_every = self.settings.validate_every or min(math.ceil(ratio), 10)
+        self._budget = Budget(self.settings, setup.batches, len(setup.validation.split))
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    @property
+    def finished(self) -> bool:
+        return self.done >= self.schedule.total_steps
+
+    def run(self, after_epoch: Callable[[Sequence[Epoch]], None]) -> None:
+        """Train to the end, or until a stop is requested."""
+        plan = ((step, self.schedule.strength(step)) for step in itertools.count(self.done))
+        threads = self.setup.loader_threads
+        self.stop.heeded = True
+        with closing(prefetch(lambda job: self.setup.batches.make(*job), plan, threads, threads + 2)) as batches:
+            while not self.finished:
+                row = self._train_epoch(batches)
+                if row is None:
+                    self._save_last()
+                    break
+                self._end_epoch(row)
+                if self.team.leads:
+                    after_epoch(self.history)
+        self.stop.heeded = False
+
+    def _train_epoch(self, batches: Iterator[Batch]) -> Epoch | None:
+        """None if it was stopped before the epoch's last step."""
+        schedule, per_epoch, batch_size = self.schedule, self.schedule.steps_per_epoch, self.setup.batches.batch_size
+        epoch, position = divmod(self.done, per_epoch)
+        first, start, waited, rate = self.done, self.seconds, 0.0, 0.0
+        title = f"epoch {epoch + 1}/{schedule.epochs}"
+        with progress_bar(None, title, total=per_epoch, initial=position, unit=" images", unit_scale=batch_size) as bar:
+            while self.done < min((epoch + 1) * per_epoch, schedule.total_steps):
+                if self._consult():
+                    return None
+                asked = self.seconds
+                batch = next(batches)
+                waited += self.seconds - asked
+                rate = schedule.rate(self.done)
+                self.step.rate.fill_(rate)
+                self.step.averaging.fill_(schedule.averaging(self.done))
+                self.setup.runner(batch)
+                self.done += 1
+                if self.done % _READ_BACK_EVERY == 0 or self.team.device.type == "cpu":
+                    bar.set_postfix_str(
+                        "box {:.3f}, obj {:.3f}, cls {:.3f}".format(*self._mean_losses()), refresh=False
+                    )
+                bar.update()
+        box, objectness, classes = self._mean_losses()
+        self.step.totals.zero_()
+        took = self.seconds - start
+        speed = (self.done - first) * batch_size / took
+        return Epoch(epoch + 1, box, objectness, classes, None, None, rate, speed, waited / took, self.seconds)
+
+    def _consult(self) -> bool:
+        """Whether to stop. Also keeps the schedule within the time budget. All ranks come to the same answers."""
+        if self.team.size > 1 and self.done % _CONSULT_EVERY:
+            return False
+        stopping, seconds = self.team.largest([self.stop.made, self.seconds])
+        if self.settings.time:
+            self.schedule.total_steps = self._budget.total_steps(self.done, seconds, self.schedule.total_steps)
+        return bool(stopping)
+
+    def _mean_losses(self) -> list[float]:
+        *sums, steps = self.step.totals.tolist()
+        failures = int(self.step.failures)
+        if failures >= min(MAX_FAILURES, self.schedule.total_steps) or (self.finished and failures > 3):
+            raise TrainingError(
+                f"the loss was not finite for {failures} steps in a row, none of which reached the weights or any "
+                f"checkpoint in {self.folder}; lower lr with --hyp, or try --precision fp32"
+            )
+        return [total / steps if steps else math.nan for total in sums]
+
+    def _end_epoch(self, row: Epoch) -> None:
+        validation = None
+        if self.finished or (row.epoch % self._validate_every == 0 and not self.settings.notest):
+            validation = self.validate(self._averaged())
+            figures = coco_scores(
+                validation.predictions, self.setup.validation.split, validation.trained.graph.classes
+            ).figures
+            row = row._replace(map50=figures["map50"], map=figures["map"], seconds=self.seconds)
+        self.history.append(row)
+        log.info(row.describe(self.schedule.epochs))
+        best = best_epoch(self.history)
+        if best is row:
+            self.best = validation
+        elif validation and best and not self.finished and 0 < self.settings.patience <= row.epoch - best.epoch:
+            log.info(f"Stopping early: no better AP since epoch {best.epoch}")
+            self.schedule.total_steps = self.done
+        if not self.team.leads:
+            return
+        saving = self.finished or not self.settings.nosave
+        if saving and self.best and (best is row or self.settings.nosave):
+            write_checkpoint(self.best.trained, self.folder / "weights" / "best.pt")
+        if saving and (self.finished or self.seconds >= self._next_save):
+            self._save_last()
+        write_history(self.history, self.folder / "results.csv")
+
+    def _averaged(self) -> Trained:
+        seen = self.done * self.setup.batches.batch_size
+        return replace(self.setup.template, tensors=self.step.averaged_tensors(), seen=seen)
+
+    def validate(self, trained: Trained) -> Validation:
+        """Exactly as test.py would, with each image scored by one rank."""
+        device, source = self.team.device, self.setup.validation
+        precision = "fp32" if self.settings.precision == "fp32" else "auto"
+        engine = TorchEngine(trained, device, inference_dtype(precision, False, device))
+        pipeline = Pipeline(engine, Suppression(*COCO_THRESHOLDS, engine.distance_power))
+        own = predict(pipeline, source, range(self.team.rank, len(source.split), self.team.size))
+        return Validation(trained, pipeline, concatenate(self.team.gather(own)))
+
+    def _save_last(self) -> None:
+        if not self.team.leads:
+            return
+        start, device = self.seconds, self.team.device
+        state = {
+            "settings": asdict(self.settings),
+            "pretrained": self.schedule.pretrained,
+            "step": self.done,
+            "total_steps": self.schedule.total_steps,
+            "seconds": start,
+            "history": [list(row) for row in self.history],
+            "tensors": {name: tensor.cpu() for name, tensor in self.step.state().items()},
+            "random": {"cpu": torch.get_rng_state()},
+        }
+        if device.type == "cuda":
+            state["random"] = {"cuda": torch.cuda.get_rng_state(device)}
+        write_checkpoint(self._averaged(), self.folder / "weights" / "last.pt", state)
+        self._next_save = start + (self.seconds - start) / _SAVING_SHARE
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.done, self.schedule.total_steps = state["step"], state["total_steps"]
+        self.began -= state["seconds"]
+        self.history = [Epoch(*row) for row in state["history"]]
+        self.step.restore(state["tensors"])
+        if (random := state["random"].get(self.team.device.type)) is not None:
+            (torch.cuda.set_rng_state if self.team.device.type == "cuda" else torch.set_rng_state)(random)

@@ -1,0 +1,111 @@
+"""Getting batches to a `Step`, in the way that suits the device."""
+
+import math
+from collections import deque
+
+import psutil
+import torch
+from torch import Tensor
+
+from darktorch.data.batches import Batch, Targets
+from darktorch.errors import TrainingError
+from darktorch.training.step import Step
+
+_STEPS_IN_FLIGHT = 2
+_MEMORY_SHARE = 0.85  # the rest is for validation and for fragmentation
+_COPIES_PER_OUTPUT = 3  # of a layer's output that backward keeps, about
+
+
+def _tensors(batch: Batch) -> list[Tensor]:
+    return [batch.pixels, *batch.targets]
+
+
+def _upload(batch: Batch, device: torch.device) -> Batch:
+    pixels, *targets = (tensor.to(device, non_blocking=tensor.is_pinned()) for tensor in _tensors(batch))
+    return Batch(pixels, Targets(*targets))
+
+
+class Runner:
+    def __init__(self, step: Step, device: torch.device) -> None:
+        self.step, self.device = step, device
+
+    def __call__(self, batch: Batch) -> None:
+        self.step(_upload(batch, self.device))
+
+    def rehearse(self, batch: Batch) -> None:
+        """A step that changes nothing."""
+        self.step.enabled.fill_(False)
+        try:
+            self.step(batch)
+        finally:
+            self.step.enabled.fill_(True)
+
+    def fit_in_memory(self, largest: Batch) -> None:
+        """Split batches until the largest fits. A system that runs short kills without warning, so this estimates."""
+        graph, (images, height, width, _) = self.step.model.graph, largest.pixels.shape
+        outputs = sum(math.prod(layer.shape) for layer in graph.layers if layer.arrays) / math.prod(graph.size_hw)
+        needed = outputs * images * height * width * _COPIES_PER_OUTPUT * self.step.dtype.itemsize
+        self.step.parts = min(math.ceil(needed / (psutil.virtual_memory().available * _MEMORY_SHARE)), images)
+
+
+class CudaRunner(Runner):
+    """Uploads on a stream of its own and, on one GPU, replays the whole step as a CUDA graph per shape."""
+
+    def __init__(self, step: Step, device: torch.device) -> None:
+        super().__init__(step, device)
+        self._side = torch.cuda.Stream(device)
+        self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Batch]] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        self._in_flight: deque[tuple[torch.cuda.Event, Batch]] = deque()
+
+    def __call__(self, batch: Batch) -> None:
+        with torch.cuda.stream(self._side):
+            batch = _upload(batch, self.device)
+        torch.cuda.current_stream().wait_stream(self._side)
+        if self.step.parallel:
+            self.step(batch)
+        else:
+            self._replay(batch)
+        # Holding a batch until its step is done keeps the next upload out of its memory.
+        self._in_flight.append((torch.cuda.current_stream().record_event(), batch))
+        if len(self._in_flight) > _STEPS_IN_FLIGHT:
+            self._in_flight[0][0].synchronize()
+            self._in_flight.popleft()
+
+    def _replay(self, batch: Batch) -> None:
+        shape = (*batch.pixels.shape, len(batch.targets.valid))
+        if shape not in self._graphs:
+            self._graphs[shape] = self._capture(batch), batch
+        graph, inputs = self._graphs[shape]
+        for fixed, fresh in zip(_tensors(inputs), _tensors(batch), strict=True):
+            fixed.copy_(fresh)
+        graph.replay()
+
+    def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
+        torch.cuda.synchronize()
+        if not any(shape[:-1] == batch.pixels.shape for shape in self._graphs):
+            with torch.cuda.stream(self._side):
+                self.rehearse(batch)  # cuDNN and the compiler choose their kernels now, which they cannot in a capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
+            self.step(batch)
+        return graph
+
+    def fit_in_memory(self, largest: Batch) -> None:
+        largest = _upload(largest, self.device)
+        while not self._fits(largest):
+            if self.step.parts >= len(largest.pixels):
+                raise TrainingError("even one image does not fit in the GPU's memory; lower --img-size")
+            self.step.parts *= 2
+
+    def _fits(self, batch: Batch) -> bool:
+        """Rehearse with part of the free memory set aside, since validation needs room beside the step."""
+        torch.cuda.empty_cache()
+        try:
+            spare = int(torch.cuda.mem_get_info(self.device)[0] * (1 - _MEMORY_SHARE))
+            _set_aside = torch.empty(spare, dtype=torch.uint8, device=self.device)
+            self.rehearse(batch)
+        except torch.OutOfMemoryError:
+            self.step.abandon()
+            return False
+        return True

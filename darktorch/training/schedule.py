@@ -1,0 +1,69 @@
+"""The recipe over time: what each step's rate and augmentation are, given the run's length and start."""
+
+import math
+from dataclasses import dataclass
+
+from darktorch.data.augment import Strength
+from darktorch.settings import Recipe
+
+FULL_STRENGTH = Strength(mosaic=1.0, zoom=1.8, shift=0.05, flip=0.5, colour=1.0)
+
+_MILDEST = Strength(mosaic=0.25, zoom=1.15, colour=0.5)
+_MILD_EPOCHS, _FULL_EPOCHS = 5, 100
+# The peak rate of a short run at a batch of 8, and the steps past which a run gains from a lower one.
+_FINE_TUNING, _FROM_SCRATCH = (0.0015, 300), (0.008, 2000)
+_BRIEF_STEPS, _BRIEF_EPOCHS, _BRIEF_STEM_STRIDE = 600, 10, 4
+
+
+def stem_to_freeze(pretrained: bool, steps: int, epochs: float) -> int:
+    """The stride up to which a brief fine-tune leaves the stem alone: it costs the most and would change the least."""
+    return _BRIEF_STEM_STRIDE if pretrained and steps <= _BRIEF_STEPS and epochs < _BRIEF_EPOCHS else 0
+
+
+@dataclass
+class Schedule:
+    recipe: Recipe
+    pretrained: bool
+    may_flip: bool
+    batch_size: int
+    steps_per_epoch: int
+    total_steps: int  # a run with a time budget revises this as it learns its own speed
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.total_steps / self.steps_per_epoch)
+
+    @property
+    def peak_rate(self) -> float:
+        if self.recipe.lr is not None:
+            return self.recipe.lr
+        rate, short = _FINE_TUNING if self.pretrained else _FROM_SCRATCH
+        return rate * math.sqrt(min(self.batch_size, 64) / 8) * min(short / self.total_steps, 1) ** 0.25
+
+    def rate(self, step: int) -> float:
+        recipe, total = self.recipe, self.total_steps
+        rising = (step + 1) / max(recipe.warmup * total, 1)
+        falling = (total - step) / max(recipe.cooldown * total, 1)
+        return self.peak_rate * min(rising, falling, 1)
+
+    def averaging(self, step: int) -> float:
+        """The newest weights' share, which makes the average span a fixed part of the steps so far."""
+        return 1 / (1 + self.recipe.averaging * step)
+
+    def strength(self, step: int) -> Strength:
+        """The more often a run sees each image, the more it varies them."""
+        recipe = self.recipe
+        length = min(max(math.log(self.epochs / _MILD_EPOCHS, _FULL_EPOCHS / _MILD_EPOCHS), 0), 1)
+
+        def grown(name: str) -> float:
+            given, mildest, full = (getattr(source, name) for source in (recipe, _MILDEST, FULL_STRENGTH))
+            return mildest + length * (full - mildest) if given is None else given
+
+        calm = step >= (1 - recipe.calm) * self.total_steps
+        return Strength(
+            mosaic=0.0 if calm else grown("mosaic"),
+            zoom=math.sqrt(grown("zoom")) if calm else grown("zoom"),
+            shift=recipe.shift,
+            flip=recipe.flip * self.may_flip,
+            colour=grown("colour"),
+        )

@@ -1,0 +1,123 @@
+"""The model that a run starts from: heads sized for the dataset, and all that pretrained weights can give."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from darktorch.errors import SettingsError, WeightsError
+from darktorch.graph import ops
+from darktorch.graph.edit import with_classes, with_resize
+from darktorch.graph.graph import Graph
+from darktorch.graph.load import find_model_file, read_model_file
+from darktorch.model.darknet import Darknet, tensor_name
+from darktorch.model.layers import MODULES
+from darktorch.names import match_names
+from darktorch.progress import log
+from darktorch.settings import TrainSettings
+from darktorch.weights.load import find_weights, open_weights
+from darktorch.weights.official import official_for
+from darktorch.weights.trained import Trained, array_shapes, shift_epsilon
+
+DEFAULT_MODEL = "yolov3-spp"
+
+
+class Start(NamedTuple):
+    trained: Trained  # with the tensors that were kept; none, from scratch
+    wants_anchors: bool = False
+
+
+def starting_point(settings: TrainSettings, names: Sequence[str]) -> Start:
+    cfg = settings.cfg or (None if settings.weights else DEFAULT_MODEL)
+    model_file = read_model_file(cfg, len(names)) if cfg else None
+    weights = settings.weights
+    if weights is None and cfg and model_file:
+        weights = _official_weights(cfg, model_file.graph)
+    source = open_weights(find_weights(weights), model_file and model_file.graph) if weights else None
+    if model_file:
+        graph = model_file.graph
+    else:
+        assert source is not None
+        graph = with_classes(source.graph, len(names))
+    graph = with_resize(graph, settings.resize)
+    tensors = transfer(source, graph, names) if source else {}
+    trained = Trained(graph, tensors, source.source if source else "", tuple(names))
+    if source:
+        log.info(f"Start: {source.source}, for {trained.layers} of {len(graph.layers)} layers")
+    else:
+        log.info("Start: from scratch")
+    return Start(trained, bool(model_file and model_file.wants_anchors))
+
+
+def _official_weights(cfg: str, graph: Graph) -> str | None:
+    """Those of the shipped model with this cfg's name, if the cfg still is that model."""
+    model = find_model_file(cfg).stem
+    name = official_for(model)
+    if name and array_shapes(read_model_file(model, graph.classes).graph) == array_shapes(graph):
+        return name
+    return None
+
+
+def transfer(source: Trained, graph: Graph, names: Sequence[str]) -> dict[str, Tensor]:
+    """The source's tensors up to the first that does not fit, with each head's rebuilt for the new classes."""
+    theirs = shift_epsilon(source.tensors, source.graph.epsilon, graph.epsilon)
+    if source.graph.classes != graph.classes or source.names:
+        theirs |= _resized_heads(source, graph, names)
+    kept: dict[str, Tensor] = {}
+    for layer in graph.layers:
+        own = {tensor_name(layer.index, array): shape for array, shape in layer.arrays.items()}
+        if all(name in theirs and theirs[name].shape == shape for name, shape in own.items()):
+            kept |= {name: theirs[name] for name in own}
+        elif not kept:
+            raise WeightsError(f"{source.source}: is not for {graph.source}; leave --cfg out, or give matching weights")
+        elif not isinstance(graph.layers[min(layer.index + 1, len(graph.layers) - 1)].op, ops.Head):
+            break
+    return kept
+
+
+def _resized_heads(source: Trained, graph: Graph, names: Sequence[str]) -> dict[str, Tensor]:
+    """Boxes and objectness carry over, as do the classes that the source knows by name."""
+    known = match_names(names, source.names or ())
+    if source.graph.classes == graph.classes and all(place is None for place in known):
+        known = list(range(graph.classes))  # renamed, or numbered
+    tensors = {}
+    for layer, old in zip(graph.heads, source.graph.heads, strict=False):
+        weight_name, bias_name = (tensor_name(layer.index - 1, f"Conv2d.{part}") for part in ("weight", "bias"))
+        anchors, shared = len(layer.head.anchor_indices), layer.head.box_channels + 1
+        alike = (old.index, type(old.op), len(old.head.anchor_indices)) == (layer.index, type(layer.op), anchors)
+        if not alike or bias_name not in source.tensors:
+            continue
+        old_weight, old_bias = (source.tensors[name].unflatten(0, (anchors, -1)) for name in (weight_name, bias_name))
+        weight = old_weight.new_zeros(anchors, layer.head.block, *old_weight.shape[2:])
+        bias = MODULES[type(layer.op)](layer, graph).prior_bias().view(anchors, -1)  # type: ignore[operator]
+        pairs = [(row, row) for row in range(shared)]
+        pairs += [(shared + label, shared + place) for label, place in enumerate(known) if place is not None]
+        rows, old_rows = map(list, zip(*pairs, strict=True))
+        weight[:, rows], bias[:, rows] = old_weight[:, old_rows], old_bias[:, old_rows]
+        tensors |= {weight_name: weight.flatten(0, 1), bias_name: bias.flatten()}
+    return tensors
+
+
+def frozen_layers(graph: Graph, heads_only: bool, stem_stride: int) -> set[int]:
+    """By the cfg's `stopbackward=1` and `dont_update`, by --freeze-layers, and by the recipe."""
+    layers = graph.layers
+    stops = [layer.index + 1 for layer in layers if layer.op.stopbackward == 1]
+    first_head = graph.heads[0].index - 1
+    stem = next((layer.index for layer in layers[:first_head] if layer.stride > stem_stride), 0)
+    frozen = set(range(max(stem, *stops, 0))) | {layer.index for layer in layers if layer.op.dont_update}
+    if heads_only:
+        frozen |= set(range(len(layers))) - {layer.index - 1 for layer in graph.heads}
+    # A layer that leads to no head gets no gradient, for which the other ranks would wait.
+    needed = {layer.index for layer in graph.heads}
+    for layer in reversed(layers):
+        if layer.index in needed:
+            needed |= {*layer.inputs, layer.owner}
+    return frozen | {layer.index for layer in layers if layer.index not in needed}
+
+
+def freeze(model: Darknet, layers: set[int]) -> None:
+    """A frozen layer keeps its batch-norm statistics too."""
+    for index in layers:
+        model.module_list[index].requires_grad_(False).eval()
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise SettingsError(f"{model.graph.source}: every layer is frozen; remove a stopbackward or dont_update")

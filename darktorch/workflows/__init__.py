@@ -1,0 +1,1 @@
+"""What each command does, callable from Python. These return results, and leave printing them to `cli`."""

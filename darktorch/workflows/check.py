@@ -1,0 +1,90 @@
+"""What `darktorch check` does. It changes nothing in the dataset."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from darktorch.data.index import Dataset, Split
+from darktorch.data.load import load_dataset
+from darktorch.data.records import Problem
+from darktorch.data.resize import Fit
+from darktorch.errors import SettingsError
+from darktorch.files import write_text
+from darktorch.graph.edit import anchors_in_pixels, input_size, with_input_size
+from darktorch.graph.load import read_model_file
+from darktorch.report.dataset import class_counts, write_dataset_report
+from darktorch.report.page import REPORT_PRODUCTS
+from darktorch.settings import CheckSettings
+from darktorch.workflows.folders import results_folder
+
+_SIZE_WITHOUT_CFG = (640, 640)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    folder: Path
+    dataset: Dataset
+    errors: list[Problem]  # those that would stop training
+    notes: list[Problem]
+    anchors: str | None  # how well the model's suit
+
+
+def check(settings: CheckSettings) -> CheckResult:
+    if not settings.data:
+        raise SettingsError("there is no dataset to check; pass --data")
+    dataset = load_dataset(settings.data, single_class=settings.single_cls)
+    errors = dataset.for_training().errors(["train", "valid"])
+    if "train" in dataset.splits:
+        dataset = dataset.for_training()
+    stopping = {problem.message for problem in errors}
+    notes = [problem for problem in dataset.problems if problem.message not in stopping]
+
+    fit, anchors, verdict, anchor_figures = (
+        Fit(input_size(_SIZE_WITHOUT_CFG, 1, settings.img_size), "letterbox"),
+        [],
+        None,
+        None,
+    )
+    main = next(iter(dataset.splits.values()))
+    if settings.cfg:
+        graph = with_input_size(read_model_file(settings.cfg, len(dataset.names)).graph, settings.img_size)
+        fit, anchors = Fit.of(graph), [anchor for head in anchors_in_pixels(graph) for anchor in head]
+        if anchors and main.has_objects:
+            from darktorch.training.anchors import anchor_fit  # loads torch, which the rest does without
+
+            found = anchor_fit(graph, main.object_sides(fit))
+            outcome = "training will refit them" if found.is_poor else "they will do"
+            verdict = f"The anchors of {graph.source} suit {found.covered:.1%} of the objects; {outcome}"
+            anchor_figures = found._asdict()
+
+    folder = results_folder("check", settings.output, ["check.json", *REPORT_PRODUCTS])
+    summary = {
+        "source": dataset.source,
+        "format": dataset.format,
+        "names": dataset.names,
+        "splits": {name: _counts(split, len(dataset.names)) for name, split in dataset.splits.items()},
+        "anchors": anchor_figures,
+        "remarks": dataset.remarks,
+        "errors": [_plain(problem) for problem in errors],
+        "notes": [_plain(problem) for problem in notes],
+    }
+    write_text(folder / "check.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+    write_dataset_report(folder, dataset, errors, notes, fit, anchors, verdict)
+    return CheckResult(folder, dataset, errors, notes, verdict)
+
+
+def _counts(split: Split, classes: int) -> dict[str, Any]:
+    return {
+        "images": len(split),
+        "boxes": len(split.boxes),
+        "ignored_boxes": int(split.ignored.sum()),
+        "backgrounds": int((np.diff(split.starts) == 0).sum()),
+        "boxes_per_class": class_counts(split, classes),
+    }
+
+
+def _plain(problem: Problem) -> dict[str, str]:
+    return {"split": problem.split, "kind": problem.kind, "message": problem.message}

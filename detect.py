@@ -1,0 +1,6 @@
+"""`darktorch detect`; run it with --help for the flags."""
+
+from darktorch.cli.main import main
+
+if __name__ == "__main__":
+    main("detect")

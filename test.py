@@ -1,0 +1,6 @@
+"""`darktorch test`; run it with --help for the flags."""
+
+from darktorch.cli.main import main
+
+if __name__ == "__main__":
+    main("test")

@@ -1,0 +1,203 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import plain_iou, pycocotools_scores, write
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import darktorch
+from darktorch.data.index import Split
+from darktorch.errors import DatasetError
+from darktorch.evaluation.metrics import measure
+from darktorch.evaluation.mistakes import confusion_matrix, worst_images
+from darktorch.evaluation.predictions import Predictions, coco_results
+from darktorch.inference import nms
+from darktorch.inference.nms import Suppression, suppress
+
+NAMES = list("abcd")  # the last has no objects
+
+
+def scene(seed, crowds=True):
+    """Objects, and detections that are near them, repeated, misnamed or stray. One image is empty."""
+    rng = np.random.default_rng(seed)
+    counts = np.append(rng.integers(1, 9, 6), 0)
+    corners, sides = rng.uniform(0, 200, (counts.sum(), 2)), rng.uniform(8, 150, (counts.sum(), 2))
+    boxes, labels = np.hstack([corners, corners + sides]), rng.integers(3, size=counts.sum())
+    ignored = (rng.random(len(labels)) < 0.15 * crowds) & (np.arange(len(labels)) > 0)
+    sizes, starts = np.full((7, 2), 400), np.append(0, counts.cumsum())
+    split = Split(
+        [f"{n}.jpg" for n in range(7)], list(range(7)), sizes, starts, boxes, labels, ignored, sides.prod(1) * 0.7
+    )
+    near = rng.integers(len(labels), size=90)
+    found = (boxes[near] + rng.normal(0, 0.1, (90, 4)) * np.tile(sides[near], 2)).astype(np.float32)
+    images = np.where(rng.random(90) < 0.1, rng.integers(7, size=90), split.owners[near])
+    guessed = np.where(rng.random(90) < 0.2, rng.integers(4, size=90), labels[near])
+    scores = rng.random(90).astype(np.float32)
+    return Predictions(images, found, scores, guessed).select(np.lexsort((-scores, images))), split
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10_000))
+def test_t8_all_twelve_figures_equal_pycocotools(seed):
+    predictions, split = scene(seed)
+    rows = zip(
+        split.owners.tolist(),
+        split.labels.tolist(),
+        split.boxes.tolist(),
+        split.ignored.tolist(),
+        split.areas,
+        strict=True,
+    )
+    annotations = [
+        {
+            "id": n,
+            "image_id": image,
+            "category_id": label,
+            "bbox": [a, b, c - a, d - b],
+            "iscrowd": int(crowd),
+            "area": area,
+        }
+        for n, (image, label, (a, b, c, d), crowd, area) in enumerate(rows, 1)
+    ]
+    truth = {
+        "images": [{"id": n} for n in range(7)],
+        "categories": [{"id": n} for n in range(4)],
+        "annotations": annotations,
+    }
+    reference = pycocotools_scores(truth, coco_results(predictions, split, range(4)))
+    metrics = measure(predictions, split, NAMES, {"name": "coco"})
+    assert [-1 if value is None else value for value in metrics.coco.values()] == pytest.approx(
+        reference.stats, abs=1e-9
+    )
+    by_class = reference.eval["precision"][..., 0, -1].mean((0, 1))
+    assert [-1 if score.ap is None else score.ap for score in metrics.per_class] == pytest.approx(by_class, abs=1e-9)
+
+
+def plain_outcomes(predictions, split, label):
+    taken, outcomes = set(), []
+    for n in sorted(np.flatnonzero(predictions.labels == label), key=lambda n: -predictions.scores[n]):
+        own = np.flatnonzero((split.owners == predictions.images[n]) & (split.labels == label))
+        overlap, best = max(
+            ((plain_iou(predictions.boxes[n].tolist(), split.boxes[k]), k) for k in own), default=(0, None)
+        )
+        outcomes.append((predictions.scores[n], overlap > 0.5 and best not in taken))
+        taken |= {best} if overlap > 0.5 else set()
+    return outcomes
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10_000))
+def test_darknets_map_and_the_class_table_equal_a_plain_loop(seed):
+    predictions, split = scene(seed, crowds=False)
+    metrics = measure(predictions, split, NAMES, {"name": "darknet"})
+    total = 0
+    for label in set(split.labels.tolist()):
+        outcomes, objects = plain_outcomes(predictions, split, label), (split.labels == label).sum()
+        hits = [hit for _, hit in outcomes]
+        precisions = [sum(hits[: k + 1]) / (k + 1) for k in range(len(hits))]
+        total += sum(max(precisions[k:]) for k, hit in enumerate(hits) if hit) / objects
+        confident = [hit for score, hit in outcomes if score > metrics.best_conf]
+        expected = (sum(confident) / max(len(confident), 1), sum(confident) / objects)
+        assert (metrics.per_class[label].precision, metrics.per_class[label].recall) == pytest.approx(expected)
+    assert metrics.map50 == pytest.approx(total / len(NAMES))
+
+
+def test_no_detections_score_zero():
+    predictions, split = scene(0)
+    metrics = measure(predictions.select(slice(0)), split, NAMES, {"name": "coco"})
+    assert (metrics.map, metrics.map50, metrics.per_class[0].recall, metrics.per_class[3].ap) == (0, 0, 0, None)
+
+
+def test_confusion_and_worst_images():
+    boxes = np.array([[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10], [0, 50, 90, 90]], float)
+    ignored = np.array([False, False, False, True])
+    split = Split(
+        ["a", "b"], [0, 1], np.full((2, 2), 99), np.array([0, 1, 4]), boxes, np.array([0, 0, 1, 1]), ignored, np.ones(4)
+    )
+    found = np.array([boxes[0], boxes[1], [70, 0, 80, 10], [5, 55, 15, 65]], np.float32)
+    predictions = Predictions(np.array([0, 1, 1, 1]), found, np.ones(4, np.float32), np.array([0, 1, 0, 1]))
+    assert confusion_matrix(predictions, split, 2).tolist() == [[1, 1, 0], [0, 0, 1], [1, 0, 0]]
+    (worst,) = worst_images(predictions, split, 5)
+    assert (worst.image, worst.missed.tolist(), worst.false_alarms.labels.tolist()) == (1, [1, 2], [1, 0])
+
+
+@settings(max_examples=20)
+@given(
+    st.integers(0, 10_000),
+    st.sampled_from([0, 30, 400]),
+    st.sampled_from([None, 0.6]),
+    st.sampled_from([10, 300]),
+    st.booleans(),
+)
+def test_nms_equals_a_plain_loop(seed, count, power, max_det, agnostic):
+    rows = torch.rand(count, 7, generator=torch.Generator().manual_seed(seed)) * torch.tensor([60, 60, 40, 40, 1, 1, 1])
+    candidates = [
+        (score, label, (x - w / 2, y - h / 2, x + w / 2, y + h / 2))
+        for (x, y, w, h), scores in zip(rows[:, :4].tolist(), (rows[:, 5:] * rows[:, 4:5]).tolist(), strict=True)
+        for label, score in enumerate(scores)
+        if score > 0.05
+    ]
+
+    def clash(a, b):
+        distance = ((a[0] + a[2] - b[0] - b[2]) ** 2 + (a[1] + a[3] - b[1] - b[3]) ** 2) / 4
+        diagonal = (max(a[2], b[2]) - min(a[0], b[0])) ** 2 + (max(a[3], b[3]) - min(a[1], b[1])) ** 2
+        return plain_iou(a, b) - ((distance / diagonal) ** power if power else 0) > 0.3
+
+    kept = []
+    for score, label, box in sorted(candidates, reverse=True):
+        if len(kept) < max_det and not any(
+            (agnostic or label == other) and clash(box, rival) for _, other, rival in kept
+        ):
+            kept.append((score, label, box))
+    _, scores, labels = suppress(rows, Suppression(0.05, 0.3, max_det, power, agnostic))
+    assert list(zip(scores.tolist(), labels.tolist(), strict=True)) == [(score, label) for score, label, _ in kept]
+
+
+def test_t7_candidates_are_capped_by_score_and_not_by_a_clock(monkeypatch):
+    monkeypatch.setattr(nms, "MAX_CANDIDATES", 500)
+    apart = torch.arange(2000.0)[:, None] * torch.tensor([10, 0, 0, 0]) + torch.tensor([0, 0, 5, 5])
+    scores = torch.randperm(2000)[:, None] / 2000 + 0.0005
+    found = suppress(torch.cat([apart, scores, torch.ones(2000, 1)], 1), Suppression(0.001, 0.6, 10_000))[1]
+    assert torch.equal(found, scores.flatten().sort(descending=True).values[:500])
+
+
+def test_t8_the_map_is_that_of_training_from_either_file_at_any_batch_size(trained, shapes):
+    assert trained.metrics.map50 > 0.2
+    for weights, batch_size in ((trained.best, 1), (trained.best, 5), (trained.best.with_suffix(".weights"), None)):
+        result = darktorch.evaluate(weights=weights, data=shapes, batch_size=batch_size, device="cpu")
+        assert result.map == pytest.approx(trained.metrics.map, abs=1e-6)
+    written = json.loads((result.folder / "metrics.json").read_text())
+    assert (written["map"], written["images"], len(written["per_class"])) == (result.map, 11, 5)
+    assert {"size": [96, 96], "resize": "stretch", "conf_thres": 0.001}.items() <= written["protocol"].items()
+
+
+def test_classes_are_paired_by_name_or_refused(trained, shapes):
+    lists = f"train={shapes.parent / 'train.txt'}\nvalid={shapes.parent / 'valid.txt'}\n"
+    write("more.names", "circle\nsquare\ntriangle\nstar\ncross\nother\n")
+    assert darktorch.evaluate(
+        weights=trained.best, data=write("a.data", lists + "names=more.names")
+    ).map == pytest.approx(trained.metrics.map, abs=0.01)
+    with pytest.raises(DatasetError, match="has 6 classes, and the model has 5"):
+        darktorch.evaluate(weights=trained.best, data=write("b.data", lists + "classes=6"))
+    assert darktorch.evaluate(weights=trained.best, single_cls=True).map50 > trained.metrics.map50
+
+
+def test_official_tiny_on_coco_equals_darknet_and_pycocotools(shared, command):
+    truth = shared / "datasets/coco-sample/annotations/instances_val2017.json"
+    flags = ["--weights", shared / "models/yolov3-tiny.weights", "--data", truth, "--device", "cpu"]
+    assert command("test", *flags, "--save-json", "--output", "out")[0] == 0
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    assert metrics["map"] == pytest.approx(0.241, abs=0.01)
+    reference = pycocotools_scores(json.loads(truth.read_text()), json.loads(Path("out/detections.json").read_text()))
+    assert list(metrics.values())[:12] == pytest.approx(reference.stats, abs=1e-6)
+
+
+@pytest.mark.parametrize(("model", "expected"), [("yolov3-tiny", 0.3874), ("yolo-fastest-1.1", 0.2527)])
+def test_the_darknet_protocol_gives_detector_maps_figures(shared, model, expected):
+    weights, data = shared / f"models/{model}.weights", shared / "datasets/coco-sample"
+    assert darktorch.evaluate(weights=weights, data=data, protocol="darknet", device="cpu").map50 == pytest.approx(
+        expected, abs=0.005
+    )

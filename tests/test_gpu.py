@@ -1,0 +1,52 @@
+import pytest
+import torch
+from helpers import HEAD_KINDS, build, randomised, small_cfg
+
+import darktorch
+from darktorch.training.loop import Loop
+from darktorch.training.step import Step
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+
+
+@pytest.mark.parametrize("kind", HEAD_KINDS)
+@torch.no_grad()
+def test_outputs_equal_the_cpus(kind):
+    model, images = randomised(build(small_cfg(kind))), torch.rand(2, 3, 96, 96)
+    expected = model(images)[0]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        torch.testing.assert_close(model.cuda()(images.cuda())[0].cpu(), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_real_fine_tune(shared, precision):
+    data = shared / "datasets/bccd-darknet/bccd.data"
+    result = darktorch.train(
+        weights=shared / "models/yolov5n.pt", data=data, img_size=320, epochs=4, precision=precision
+    )
+    assert result.metrics.map > 0.5
+    assert darktorch.evaluate(weights=result.best, device="cpu").map == pytest.approx(result.metrics.map, abs=0.005)
+
+
+def test_a_stopped_run_resumes_and_ends_like_an_unbroken_one(shapes, cfg, monkeypatch):
+    settings = {"data": shapes, "cfg": cfg, "epochs": 30, "img_size": (64, 96)}
+    unbroken, consult = darktorch.train(**settings), Loop._consult
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "_consult", lambda self: consult(self) or self.done == 100)
+        stopped = darktorch.train(**settings)
+    assert stopped.metrics is None
+    resumed = darktorch.train(resume=stopped.last)
+    assert len(resumed.history) == 30
+    assert resumed.history[-1].box_loss == pytest.approx(unbroken.history[-1].box_loss, rel=0.15)
+
+
+def test_t5_a_batch_too_large_for_the_memory_is_split(shapes, monkeypatch):
+    parts, update = set(), Step.update
+    monkeypatch.setattr(Step, "update", lambda self, terms: (parts.add(self.parts), update(self, terms)))
+    torch.cuda.empty_cache()
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - (3 << 30), dtype=torch.uint8, device="cuda")
+    result = darktorch.train(data=shapes, cfg="demo", img_size=1280, batch_size=48, epochs=3)
+    del taken
+    torch.cuda.empty_cache()
+    assert min(parts) > 1
+    assert result.history[-1].box_loss < result.history[0].box_loss

@@ -1,0 +1,212 @@
+import csv
+import gc
+import itertools
+import math
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+from helpers import HEAD_KINDS, small_cfg, write, write_image
+
+import darktorch
+from darktorch import Darknet
+from darktorch.data.batches import BatchMaker
+from darktorch.data.demo import write_demo_dataset
+from darktorch.training import loop
+from darktorch.training.anchors import anchor_fit
+from darktorch.training.step import Step
+from darktorch.weights.load import open_weights
+
+
+def tensors(path):
+    return open_weights(path).tensors
+
+
+def same(a, b):
+    return all(torch.equal(a[name], b[name]) for name in a)
+
+
+def own_validation(folder, images):
+    data = write_demo_dataset(folder, train=images, valid=0)
+    data.write_text(data.read_text().replace("valid.txt", "train.txt"))
+    return data
+
+
+@pytest.fixture
+def quick(shapes, cfg, monkeypatch):
+    """Trains briefly, and spares the report."""
+    monkeypatch.setattr("darktorch.workflows.train.write_training_report", lambda *_: None)
+    return lambda **settings: darktorch.train(**{"data": shapes, "cfg": cfg, "epochs": 2, "device": "cpu", **settings})
+
+
+@pytest.fixture
+def batches_made(monkeypatch):
+    made, original = [], BatchMaker.make
+
+    def make(self, step, strength, canvas=None):
+        batch = original(self, step, strength, canvas)
+        made.append((tuple(batch.pixels.shape[1:3]), strength))
+        return batch
+
+    monkeypatch.setattr(BatchMaker, "make", make)
+    return made
+
+
+def test_a_run_leaves_its_files_and_learns(trained):
+    names = "weights/last.pt weights/best.pt weights/best.cfg weights/best.weights weights/best.names results.csv"
+    for name in [*names.split(), "metrics.json", "settings.yaml", "report.html", "plots/curves.png"]:
+        assert (trained.folder / name).stat().st_size
+    rows = list(csv.DictReader((trained.folder / "results.csv").read_text().splitlines()))
+    assert [int(row["epoch"]) for row in rows] == list(range(1, 41))
+    assert float(rows[-1]["box_loss"]) < 0.6 * float(rows[0]["box_loss"])
+    assert max(float(row["map"] or 0) for row in rows) == pytest.approx(trained.metrics.map, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", HEAD_KINDS)
+def test_each_kind_of_head_overfits_a_few_images(kind, quick, tmp_path):
+    result = quick(
+        data=own_validation(tmp_path / "set", 3),
+        cfg=write("m.cfg", small_cfg(kind)),
+        epochs=200,
+        batch_size=4,
+        notest=True,
+        flip=0,
+        mosaic=0,
+        zoom=1,
+    )
+    assert result.metrics.map50 > 0.9
+
+
+def test_t1_a_single_image_is_learned_with_the_defaults(quick, tmp_path):
+    own_validation(tmp_path / "set", 1)
+    assert quick(data=write("set/one.yaml", "train: images\nnames: shapes.names"), epochs=None).metrics.map50 > 0.7
+
+
+def test_t2_anchors_are_refitted_for_objects_that_none_suits(quick):
+    for number in range(8):
+        write_image(f"set/{number}.png", (96, 96))
+        write(f"set/{number}.txt", "0 0.5 0.5 0.95 0.03\n1 0.5 0.5 0.025 0.025\n1 0.52 0.52 0.025 0.025")
+    result = quick(data="set")
+    sides = torch.tensor([[0.95, 0.03], [0.025, 0.025]]).numpy() * 96
+    assert anchor_fit(Darknet(write("m.cfg", small_cfg())).graph, sides).covered == 0
+    assert anchor_fit(Darknet(result.best.with_suffix(".cfg")).graph, sides).covered == 1
+
+
+def test_a_yaml_that_asks_for_anchors_gets_them_and_keeps_its_padding_layer(quick):
+    rows = "[[-1, 1, Conv, [8, 3, 2]], [-1, 1, Conv, [8, 3, 4]],"
+    rows += "[-1, 1, nn.ZeroPad2d, [[0, 1, 0, 1]]], [-1, 1, nn.MaxPool2d, [2, 1]]]"
+    model = write("m.yaml", f"anchors: 2\nbackbone: {rows}\nhead: [[[3], 1, Detect, [nc, anchors]]]")
+    best = open_weights(quick(cfg=model, img_size=64).best)
+    assert best.graph.heads[0].op.anchors != Darknet(model).graph.heads[0].op.anchors
+    assert best.tensors["module_list.2.Conv2d.weight"].flatten(1).tolist() == [[0, 0, 0, 1]] * 8
+
+
+def test_a_seed_or_a_settings_file_repeats_a_run_and_no_run_is_overwritten(quick):
+    first = quick(seed=1, lr=0.003, output="out")
+    before = first.last.read_bytes()
+    again, other = darktorch.train(hyp="out/settings.yaml", output="out"), quick(seed=2, lr=0.003)
+    assert (again.folder, first.last.read_bytes()) == (Path("out/1"), before)
+    assert same(tensors(first.last), tensors(again.last))
+    assert not same(tensors(first.last), tensors(other.last))
+
+
+def test_flags_override_the_hyp_file_and_its_faults_are_located(command, shapes, cfg):
+    flags = ["train", "--data", shapes, "--cfg", cfg, "--hyp"]
+    assert command(*flags, write("h.yaml", "epochs: 9\nlr: 1e-3\nrect: no"), "--epochs", 1, "--name", "mine")[0] == 0
+    saved = yaml.safe_load(Path("runs/train/mine/settings.yaml").read_text())
+    assert (saved["epochs"], saved["lr"], saved["rect"]) == (1, 0.001, False)
+    assert (
+        "h.yaml:2: unknown setting 'mosiac'; did you mean 'mosaic'"
+        in command(*flags, write("h.yaml", "lr: 1\nmosiac: 1"))[1]
+    )
+    assert "h.yaml:1: mosaic cannot be '7'" in command(*flags, write("h.yaml", "mosaic: 7"))[1]
+
+
+def test_flip_0_is_obeyed(quick, batches_made):
+    quick(cfg=write("m.cfg", small_cfg(net="flip=0")), flip=1)
+    assert {strength.flip for _, strength in batches_made} == {0}
+
+
+def test_t5_multi_scale_tries_its_largest_size_first_and_has_few(quick, batches_made):
+    result = quick(img_size=(32, 160, 64), epochs=4)
+    sizes = [size for size, _ in batches_made]
+    assert (sizes[0], min(sizes), len(set(sizes))) == ((160, 160), (32, 32), 5)
+    assert result.metrics.protocol["size"] == [64, 64]
+
+
+@pytest.mark.parametrize(
+    ("stop", "settings", "moving"), [(1, {}, {3, 5, 6, 11, 12}), (0, {"freeze_layers": True}, {6, 12})]
+)
+def test_frozen_layers_keep_their_weights_and_statistics(quick, trained, stop, settings, moving):
+    cfg = write("m.cfg", small_cfg().replace("filters=32", f"filters=32\nstopbackward={stop}", 1))
+    before, after = (
+        tensors(trained.best),
+        tensors(quick(cfg=cfg, weights=trained.best, frozen_stride=0, **settings).last),
+    )
+    assert {int(name.split(".")[1]) for name in before if not torch.equal(before[name], after[name])} == moving
+
+
+def test_other_classic_flags(quick):
+    result = quick(
+        single_cls=True, adam=True, nosave=True, notest=True, cache_images=False, workers=2, multi_scale=True, epochs=4
+    )
+    assert [row.map is not None for row in result.history] == [False, False, False, True]
+    assert darktorch.evaluate(weights=result.best, device="cpu").map == pytest.approx(result.metrics.map)
+
+
+def test_early_stopping_keeps_the_best_epoch(quick, monkeypatch):
+    scores, original = iter([0.1, 0.5, 0.3, 0.2, 0.9]), loop.coco_scores
+    monkeypatch.setattr(
+        loop,
+        "coco_scores",
+        lambda *given: original(*given)._replace(figures=dict.fromkeys(["map", "map50"], next(scores))),
+    )
+    result = quick(epochs=9, patience=2, validate_every=1)
+    assert (len(result.history), open_weights(result.best).seen) == (4, 2 * 48)
+
+
+def test_a_time_budget_holds_the_whole_schedule(quick, monkeypatch):
+    steps, original = [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda self, batch: (steps.append(float(self.rate)), original(self, batch)))
+    monkeypatch.setattr(loop.Loop, "seconds", property(lambda self: 2.0 * len(steps)))
+    quick(epochs=None, time=2)
+    assert 54 <= len(steps) <= 60
+    assert steps[-1] < 0.05 * max(steps)
+
+
+def test_t3_a_loss_that_stays_infinite_stops_the_run_and_keeps_the_last_good_checkpoint(
+    command, shapes, cfg, monkeypatch
+):
+    calls, original = itertools.count(), Step.loss
+    monkeypatch.setattr(Step, "loss", lambda self, batch: original(self, batch) * (math.nan if next(calls) >= 8 else 1))
+    status, said = command(
+        "train", "--data", shapes, "--cfg", cfg, "--epochs", 10, "--device", "cpu", "--output", "out"
+    )
+    assert (status, "not finite" in said) == (1, True)
+    assert all(tensor.isfinite().all() for tensor in tensors(Path("out/weights/last.pt")).values())
+
+
+def test_memory_is_flat_over_a_hundred_epochs(quick, tmp_path, monkeypatch):
+    seen = {}
+
+    def note(self, history):
+        if len(history) in (20, 100):
+            gc.collect()
+            seen[len(history)] = (
+                psutil.Process().memory_info().rss,
+                sum(type(thing) is torch.Tensor for thing in gc.get_objects()),
+            )
+
+    monkeypatch.setattr("darktorch.report.training.Monitor.update", note)
+    quick(data=own_validation(tmp_path / "set", 8), epochs=100)
+    assert seen[100][0] - seen[20][0] < 40 << 20
+    assert seen[100][1] - seen[20][1] < 20
+
+
+def test_tensorboard(quick):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    result = quick(tensorboard=True)
+    logged = events.EventAccumulator(str(result.folder / "tensorboard")).Reload().Scalars("box_loss")
+    assert [event.value for event in logged] == pytest.approx([row.box_loss for row in result.history])

@@ -1,0 +1,1 @@
+"""The classic import names. docs/migrating.md describes them."""

@@ -1,0 +1,3 @@
+from darktorch.classic import LoadImagesAndLabels
+
+__all__ = ["LoadImagesAndLabels"]
