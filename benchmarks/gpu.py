@@ -1,5 +1,6 @@
 """The GPU tests, inference latency, and the training race against YOLOv5 at 640, in one command."""
 
+import os
 import subprocess
 import sys
 import time
@@ -44,9 +45,11 @@ def main():
         sys.exit("There is no CUDA GPU here, so nothing was tested or measured.")
     parser = race_parser(__doc__)
     parser.add_argument("--models", nargs="*", default=["yolov5s:32", "yolov3-spp:32"])
-    parser.set_defaults(img_size=640, device="0", repeats=4, compile=True)
+    parser.set_defaults(img_size=640, device="0", repeats=3, epochs=5, compile=True)
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
+    if not os.environ.get("DARKTORCH_TEST_DATA"):
+        print("DARKTORCH_TEST_DATA is not set, so the fine-tunes in each precision are not tested.")
     tests = subprocess.run([sys.executable, "-m", "pytest", "-q", Path(__file__).parent.parent / "tests/test_gpu.py"])
     print(f"{hardware(options.device)}; {peak_tflops():.0f} TFLOP/s in a bf16 matrix product")
     rows = [latency(entry.partition(":")[0], options) for entry in options.models]

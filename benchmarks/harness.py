@@ -10,7 +10,9 @@ import platform
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,19 +44,31 @@ class Timed:
 def timed(command, log, results_csv=None, **popen):
     """Run a command to its end, start-up included."""
     log.parent.mkdir(parents=True, exist_ok=True)
-    start, peak, ends, sampled = time.perf_counter(), 0, [], 0.0
-    with log.open("w") as output:
+    start, ends, ended = time.perf_counter(), [], threading.Event()
+    with log.open("w") as output, ThreadPoolExecutor(1) as watcher:
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT, **popen)
-        while process.poll() is None:
-            time.sleep(POLL_SECONDS)
-            now = time.perf_counter() - start
-            if results_csv and results_csv.exists():
-                ends += [now] * (len(results_csv.read_text().splitlines()) - 1 - len(ends))
-            if now > sampled + 2:
-                sampled, peak = now, max(peak, _memory(process))
+        peak = watcher.submit(_peak_memory, process, ended)
+        try:
+            while process.poll() is None:
+                time.sleep(POLL_SECONDS)
+                if results_csv and results_csv.exists():
+                    ends += [time.perf_counter() - start] * (len(results_csv.read_text().splitlines()) - 1 - len(ends))
+            seconds = time.perf_counter() - start
+        finally:
+            ended.set()
     if process.returncode:
         sys.exit(f"{log}: the run failed:\n{log.read_text(errors='replace')[-2000:]}")
-    return Timed(time.perf_counter() - start, peak, ends)
+    return Timed(seconds, peak.result(), ends)
+
+
+def _peak_memory(process, ended):
+    """Sampled in a hundredth of the time, at most, so as not to slow what is measured."""
+    peak, pause = 0, 0.5
+    while not ended.wait(pause):
+        start = time.perf_counter()
+        peak = max(peak, _memory(process))
+        pause = max(0.5, 100 * (time.perf_counter() - start))
+    return peak
 
 
 def _memory(process):

@@ -30,6 +30,7 @@ def run(side, epochs, seed, options, dataset):
         ap, ap50 = dataset.score(side.detections(scored))
         own = [float(row[side.ap_column] or "nan") for row in read_results(folder / "results.csv")]
         curve = list(zip(timing.epoch_ends, own, strict=False))
+        print(f"{folder.name}: AP {ap:.3f} in {timing.seconds:.1f} s", flush=True)
         record.write_text(json.dumps({"seconds": timing.seconds, "ap": ap, "ap50": ap50, "curve": curve}))
     return json.loads(record.read_text())
 

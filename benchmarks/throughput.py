@@ -6,21 +6,21 @@ With --weights, also the time of test.py against val.py, from start to end.
 
 import math
 import shutil
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 from harness import SharedDataset, hardware, race_parser, rivals
 
 from darktorch.graph.load import read_model_file
 from darktorch.tables import format_table
 
-EPOCHS = 3  # the second is timed: the first warms up, and the last also validates
-
 
 def train_speed(side, model, batch_size, options, dataset):
     folder = options.output / f"{side.name}-{model}"
     shutil.rmtree(folder, ignore_errors=True)
     flags = ["--data", dataset.yaml, "--img", options.img_size, "--device", options.device, "--weights", ""]
-    flags += ["--batch-size", batch_size, "--epochs", EPOCHS, "--nosave"]
+    flags += ["--batch-size", batch_size, "--epochs", options.epochs, "--nosave"]
     if side.name == "YOLOv5":
         flags += ["--cfg", side.model_file(model), "--noval", "--noplots", "--noautoanchor"]
     else:
@@ -28,7 +28,12 @@ def train_speed(side, model, batch_size, options, dataset):
         recipe.write_text("mosaic: 1\ncalm: 0\nrect: false\n")
         flags += ["--cfg", model, "--notest", "--hyp", recipe, *["--compile"] * options.compile]
     timing = side.train(folder, flags)
-    return dataset.train_images / (timing.epoch_ends[1] - timing.epoch_ends[0]), timing.peak_memory / 2**30
+    # The first epoch warms up, and the last also validates.
+    speed = dataset.train_images / median(
+        end - start for start, end in pairwise(timing.epoch_ends[: options.epochs - 1])
+    )
+    print(f"{side.name}, {model}: {speed:.1f} images/s", flush=True)
+    return speed, timing.peak_memory / 2**30
 
 
 def race_training(options):
@@ -42,7 +47,7 @@ def race_training(options):
         graph = read_model_file(model, len(dataset.truth["categories"])).graph
         tflops = 3 * graph.flops * options.img_size**2 / math.prod(graph.size_hw) * ours / 1e12
         rows.append((model, int(batch_size or 16), theirs, ours, ours / theirs, their_memory, our_memory, tflops))
-    header = ("model", "batch", "YOLOv5 /s", "darktorch /s", "ratio", "YOLOv5 GiB", "darktorch GiB", "TFLOP/s")
+    header = ("model", "batch", "YOLOv5 /s", "darktorch /s", "ratio", "its RAM GiB", "our RAM GiB", "TFLOP/s")
     print(format_table(header, rows), flush=True)
 
 
@@ -62,6 +67,7 @@ def main():
     parser = race_parser(__doc__)
     parser.add_argument("--models", nargs="*", default=[], help="such as yolov5n, or yolov3-spp:8 with a batch size")
     parser.add_argument("--weights", type=Path, help="a YOLOv5 .pt trained on --data, for the race of the tests")
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=1, help="copies of each image, to lengthen a small dataset")
     parser.add_argument("--compile", action="store_true", help="as darktorch does by itself in a long run on a GPU")
     options = parser.parse_args()

@@ -1,7 +1,6 @@
 """Every setting, declared once. The flags, the keywords of the Python API and `--hyp` files all come from here."""
 
 import dataclasses
-import functools
 import math
 import os
 import types
@@ -29,11 +28,6 @@ def setting(default: Any, help: str, *aliases: str, within: tuple[float, float] 
     return dataclasses.field(default=default, metadata={"help": help, "aliases": aliases, "within": within, **flag})
 
 
-@functools.cache
-def annotations_of(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
-
-
 def without_none(annotation: Any) -> Any:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation)[0] if is_union else annotation
@@ -50,7 +44,7 @@ class Settings:
                 object.__setattr__(self, field.name, field.default)
                 continue
             try:
-                value = _convert(given, without_none(annotations_of(type(self))[field.name]), field.metadata["within"])
+                value = _convert(given, without_none(field.type), field.metadata["within"])
             except (TypeError, ValueError) as cause:
                 name = field.name if field.metadata.get("hidden") else "--" + field.name.replace("_", "-")
                 raise SettingsError(f"{name} cannot be {given!r}; {cause}") from None
@@ -58,9 +52,10 @@ class Settings:
 
 
 def make_settings(kind: type[SettingsT], values: Mapping[str, Any]) -> SettingsT:
+    known = [field.name for field in dataclasses.fields(kind)]
     for name in values:
-        if name not in annotations_of(kind):
-            raise SettingsError(f"unknown setting '{name}'; {did_you_mean(name, annotations_of(kind))}")
+        if name not in known:
+            raise SettingsError(f"unknown setting '{name}'; {did_you_mean(name, known)}")
     return kind(**values)
 
 
@@ -231,6 +226,7 @@ class TrainSettings(Recipe, _Output, _Hardware, _Data, _Architecture):
     notest: bool = setting(False, "validate only at the end")
     validate_every: int | None = setting(None, "epochs between validations (default: chosen)", within=_COUNT)
     cache_images: bool = setting(True, "keep resized images in memory, or on disk where they do not fit", "--cache")
+    subdivisions: int = setting(1, "passes that a batch is split into, at least", within=_COUNT)
     workers: int | None = setting(None, "threads that prepare batches (default: chosen)", within=(0, 256))
     compile: bool | None = setting(None, "use torch.compile (default: where the run is long enough to repay it)")
     sync_bn: bool = setting(False, "share batch-norm statistics between GPUs")

@@ -206,8 +206,9 @@ def test_d10_corrupt_and_missing_images_are_named_and_left_alone():
     write("set/trailer.jpg", whole + b"a motion photo's video")
     write("set/cut.jpg", whole[:-900])
     write("set/text.jpg", "not an image")
-    dataset = described(["good.jpg", "trailer.jpg", "cut.jpg", "text.jpg", "gone.jpg"])
-    assert re.findall(r"(\w+)\.jpg", messages(dataset, fatal=True)) == ["gone", "cut", "text"]
+    write("set/short.bmp", write_image("whole.bmp").read_bytes()[:-900])
+    dataset = described(["good.jpg", "trailer.jpg", "cut.jpg", "text.jpg", "gone.jpg", "short.bmp"])
+    assert re.findall(r"(\w+)\.(?:jpg|bmp)", messages(dataset, fatal=True)) == ["gone", "cut", "text", "short"]
     assert Path("set/cut.jpg").read_bytes() == whole[:-900]
 
 
@@ -257,6 +258,43 @@ def test_voc_layouts_and_images_resized_after_labelling(images, labels):
     write(f"set/{labels}/a.xml", "\ufeff" + voc_xml([("cat", [2 * value for value in BOX], 0)], size=(120, 80)))
     dataset = load_dataset("set")
     assert (dataset.names, dataset.splits["train"].boxes.tolist()) == (["cat"], [BOX])
+
+
+def labelled(*stems):
+    for stem in stems:
+        write_image(f"{stem}.png")
+        write(f"{stem}.txt".replace("images", "labels"), ROW)
+
+
+def test_d3_roboflows_parent_path_is_refused_when_it_could_be_two_folders():
+    labelled("set/train/images/a")
+    description = write("set/data.yaml", "train: ../train/images\nnames: [a, b]")
+    assert len(load_dataset(description).splits["train"]) == 1
+    labelled("train/images/b")
+    assert "ambiguous" in messages(load_dataset(description), fatal=True)
+
+
+def test_a_dataset_further_down_is_found_and_two_are_refused():
+    labelled("top/one/images/a")
+    write("top/one/data.yaml", "train: images\nnames: [cat, dog]")
+    assert load_dataset("top").names == ["cat", "dog"]
+    shutil.copytree("top/one", "top/two")
+    with pytest.raises(DatasetError, match="holds both"):
+        load_dataset("top")
+
+
+def test_a_folder_with_masks_a_stray_xml_and_a_lost_image():
+    labelled(*(f"set/train_test_split/{split}/images/{name}" for split in ("train", "val") for name in "ab"))
+    write_image("set/train_test_split/train/masks/a.png")
+    write("set/train_test_split/train/images/a.xml", voc_xml([("cat", BOX, 0)]))
+    write("set/train_test_split/val/labels/lost.txt", ROW)
+    dataset = load_dataset("set")
+    assert {name: split.labels.tolist() for name, split in dataset.splits.items()} == {"train": [1, 1], "valid": [1, 1]}
+    assert re.fullmatch(r"label files with no image.*lost\.txt", messages(dataset, fatal=False))
+
+
+def test_keypoints_are_not_taken_for_a_polygon():
+    assert "keypoints" in messages(one_image("0 .5 .5 .2 .2 .45 .45 1 .55 .55 2"), fatal=True)
 
 
 def test_entities_huge_images_and_downloads_are_refused_or_ignored():

@@ -175,6 +175,16 @@ def test_a_video_keeps_its_frames_and_its_rate(command, trained, picture):
     assert len(list(Path("out/clip").glob("*.txt"))) == 70
 
 
+def test_a_video_that_is_cut_off_is_named(command, trained, picture):
+    writer = cv2.VideoWriter("clip.avi", cv2.VideoWriter.fourcc(*"MJPG"), 10, (300, 200))
+    for _ in range(20):
+        writer.write(cv2.imread(str(picture)))
+    writer.release()
+    write("clip.avi", Path("clip.avi").read_bytes()[: Path("clip.avi").stat().st_size // 2])
+    status, said = command("detect", "--source", "clip.avi", "--weights", trained.best)
+    assert (status, "of 20 frames" in said) == (1, True)
+
+
 def test_view_img_without_a_display_says_what_to_install(command, trained, monkeypatch):
     monkeypatch.setattr(cv2, "getBuildInformation", lambda: "GUI:   NONE")
     status, said = command("detect", "--weights", trained.best, "--view-img")

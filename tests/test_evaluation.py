@@ -182,6 +182,11 @@ def test_classes_are_paired_by_name_or_refused(trained, shapes):
     ).map == pytest.approx(trained.metrics.map, abs=0.01)
     with pytest.raises(DatasetError, match="has 6 classes, and the model has 5"):
         darktorch.evaluate(weights=trained.best, data=write("b.data", lists + "classes=6"))
+    write("moved.names", "square\ncircle\ntriangle\nstar\ncrosses\n")
+    with pytest.raises(DatasetError, match="'circle' in another place"):
+        darktorch.evaluate(weights=trained.best, data=write("c.data", lists + "names=moved.names"))
+    one = darktorch.evaluate(weights=trained.best, classes=[0], device="cpu")
+    assert one.map == pytest.approx(trained.metrics.per_class[0].ap, abs=0.01)
     assert darktorch.evaluate(weights=trained.best, single_cls=True).map50 > trained.metrics.map50
 
 

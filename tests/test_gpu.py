@@ -44,8 +44,8 @@ def test_t5_a_batch_too_large_for_the_memory_is_split(shapes, monkeypatch):
     parts, update = set(), Step.update
     monkeypatch.setattr(Step, "update", lambda self, terms: (parts.add(self.parts), update(self, terms)))
     torch.cuda.empty_cache()
-    taken = torch.empty(torch.cuda.mem_get_info()[0] - (3 << 30), dtype=torch.uint8, device="cuda")
-    result = darktorch.train(data=shapes, cfg="demo", img_size=1280, batch_size=48, epochs=3)
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - (4 << 30), dtype=torch.uint8, device="cuda")
+    result = darktorch.train(data=shapes, cfg="demo", img_size=1280, batch_size=48, epochs=15, notest=True)
     del taken
     torch.cuda.empty_cache()
     assert min(parts) > 1

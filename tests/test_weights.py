@@ -68,6 +68,8 @@ def test_m7_other_classes_are_solved_for(model):
     one_class = write("one.cfg", small_cfg(classes=1))
     with pytest.raises(WeightsError, match="these weights fit classes=5"):
         Detector("good.weights", one_class)
+    with pytest.raises(WeightsError, match="these weights fit classes=5"):
+        Detector(write("one.weights", Path("good.weights").read_bytes()))
     graph = Darknet(one_class).graph
     new = Darknet(graph, tensors=transfer(open_weights(Path("good.weights"), graph), graph, ["thing"])).eval()
     images = torch.rand(1, 3, 96, 96)

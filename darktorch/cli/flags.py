@@ -5,7 +5,7 @@ import dataclasses
 import typing
 from typing import Any, Literal
 
-from darktorch.settings import Settings, annotations_of, without_none
+from darktorch.settings import Settings, without_none
 
 _FIRST = ("data", "source", "weights", "cfg", "img_size", "epochs", "time", "batch_size", "output", "device")
 
@@ -16,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
     for field in fields:
         if field.metadata.get("hidden"):
             continue
-        annotation = without_none(annotations_of(kind)[field.name])
+        annotation = without_none(field.type)
         options: dict[str, Any] = {key: field.metadata[key] for key in ("nargs", "const") if key in field.metadata}
         if annotation is bool:
             options["action"] = "store_true" if field.default is False else argparse.BooleanOptionalAction

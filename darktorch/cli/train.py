@@ -25,8 +25,9 @@ def run(given: dict[str, Any]) -> int:
     torch.set_flush_denormal(True)  # fading momenta would otherwise slow a CPU many times over
     stop = StopRequest()
 
-    def request_stop(*_: object) -> None:
-        if stop.made or not stop.heeded:
+    def request_stop(number: int, _: object) -> None:
+        # A second SIGTERM is no impatience: a scheduler signals every process, and torchrun passes its own on.
+        if not stop.heeded or (stop.made and number == signal.SIGINT):
             raise KeyboardInterrupt
         stop.made = True
 

@@ -68,7 +68,8 @@ class BatchMaker:
         epoch, position = divmod(step, self.steps_per_epoch)
         order = _epoch_order(self.seed, epoch, len(self.source.split), self.steps_per_epoch * self.batch_size)
         images = order.reshape(-1, self.batch_size)[position, self.rank :: self.world]
-        canvas = canvas or self.canvases[np.random.default_rng([self.seed, 1, step]).integers(len(self.canvases))]
+        drawn = np.random.default_rng([self.seed, 1, step]).integers(len(self.canvases))  # the same on every rank
+        canvas = canvas or self.canvases[int(drawn)]
         shape = (len(images), *canvas.size_hw, self.source.fit.channels)
         pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=self.pinned)
         rng = np.random.default_rng([self.seed, 2, step, self.rank])

@@ -36,6 +36,8 @@ def build_dataset(source: str, contents: Contents, disk: Disk, problems: Problem
         if twin and (twin == path or filecmp.cmp(twin, path, shallow=False)):
             problems.note("validation images that are also in train, which flatters the mAP", f"{path} is {twin}")
     category_ids = [contents.category_ids.get(name, number) for number, name in enumerate(names)]
+    if len(set(contents.category_ids.values())) < len(contents.category_ids):
+        problems.error("class ids", f"{source}: its COCO files give one id to different classes; make them agree")
     return Dataset(source, contents.format, names, category_ids, splits, problems.found, contents.remarks)
 
 

@@ -43,7 +43,7 @@ def draw_image(rng: np.random.Generator) -> tuple[Pixels, list[str]]:
         if max(shared, default=0) > _MOST_HIDDEN:
             continue
         taken.append((low, high))
-        colour = rng.permutation([255, rng.integers(60, 256), rng.integers(0, 256)]).tolist()
+        colour = rng.permutation([255, int(rng.integers(60, 256)), int(rng.integers(0, 256))]).tolist()
         cv2.fillPoly(image, [((points - 0.5) * 16).round().astype(np.int32)], colour, cv2.LINE_AA, shift=4)
         lines.append(" ".join([str(label), *(f"{value / SIDE:.5f}" for value in (*(low + high) / 2, *(high - low)))]))
     return image, lines

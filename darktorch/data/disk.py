@@ -99,17 +99,17 @@ class Locator:
         for as_typed, folders in self._candidates(parent or slash):
             listings = map(self._disk.folder, folders)
             matches = [match for folder in listings if (match := folder.file(name) or folder.subfolder(name))]
+            if len(matches) > 1 and len(set(map(os.path.realpath, matches))) > 1:
+                raise DatasetError(f"'{path}' is ambiguous: it could be {' or '.join(matches)}; write the right path")
             if matches:
-                return matches[0] if as_typed else self._moved(path, matches)
+                return matches[0] if as_typed else self._moved(path, matches[0])
         return None
 
-    def _moved(self, typed: str, matches: list[str]) -> str:
-        if len(set(map(os.path.realpath, matches))) > 1:
-            raise DatasetError(f"'{typed}' is ambiguous: it could be {' or '.join(matches)}; write the right path")
-        if (other := self._claimed.setdefault(matches[0], typed)) != typed:
-            raise DatasetError(f"'{typed}' is ambiguous: '{other}' also ends like {matches[0]}; write the right paths")
-        self.moved.append(f"'{typed}' was found as {matches[0]}")
-        return matches[0]
+    def _moved(self, typed: str, found: str) -> str:
+        if (other := self._claimed.setdefault(found, typed)) != typed:
+            raise DatasetError(f"'{typed}' is ambiguous: '{other}' also ends like {found}; write the right paths")
+        self.moved.append(f"'{typed}' was found as {found}")
+        return found
 
     def _candidates(self, parent: str) -> list[tuple[bool, list[str]]]:
         """Folders that `parent` may mean, best first. Lists hold many files per folder, so this is kept."""
@@ -117,6 +117,8 @@ class Locator:
             as_typed = [os.path.join(base, os.path.expanduser(parent)) for base in [*self.bases, os.getcwd()]]
             places = [(True, [os.path.abspath(folder)]) for folder in dict.fromkeys(as_typed)]
             parts = [part for part in _DRIVE.sub("", parent).split("/") if part not in ("", ".", "..")]
+            if parent.startswith("../"):  # Roboflow writes this for a folder beside its YAML
+                places[0][1].append(self._descend(self.bases[0], parts))
             for roots, shortest in ((self.bases, 0), ([os.path.dirname(base) for base in self.bases], 1)):
                 for start in range(len(parts) + 1 - shortest):
                     places.append((False, [self._descend(root, parts[start:]) for root in roots]))

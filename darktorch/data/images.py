@@ -20,7 +20,7 @@ IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .bmp .webp .tif .tiff .gif .ppm .p
 
 # Pillow knows other formats too, and hands some of them to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
-_END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _EXIF_ORIENTATION = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -36,10 +36,6 @@ _UPRIGHT = {
 class Header(NamedTuple):
     size_hw: tuple[int, int]
     fingerprint: int  # equal for equal files
-
-
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 @contextmanager
@@ -70,13 +66,13 @@ def _upright_hw(image: Image.Image) -> tuple[int, int]:
 
 
 def read_header(path: PathLike) -> Header:
-    """An image's size. It is decoded only if its last bytes suggest that it was cut off."""
+    """An image's size. It is decoded unless its last bytes show that it is whole."""
     with _opened(path) as (file, image):
         size_hw = _upright_hw(image)
         length = file.seek(0, os.SEEK_END)
         file.seek(max(length - 512, 0))
         tail = file.read()
-        if not tail.endswith(_END_MARKERS.get(image.format or "", b"")):
+        if not tail.endswith(_END_MARKERS.get(image.format or "", ())):
             image.draft(None, (1, 1))
             image.load()
     return Header(size_hw, length << 32 | zlib.crc32(tail))
@@ -97,9 +93,7 @@ def from_pillow(image: Image.Image, channels: int = 3) -> Pixels:
         image = image.transpose(turn)
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    mode = {1: "L", 3: "RGB", 4: "RGBA"}.get(channels)
-    if mode is None:
-        raise MediaError(f"the model takes {channels} channels, but images have 1, 3 or 4; set channels in [net]")
+    mode = "L" if channels == 1 else "RGB"
     if image.mode == "P":
         image = image.convert("RGBA")
     return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))

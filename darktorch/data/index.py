@@ -61,6 +61,10 @@ class Split:
         positions = np.repeat(np.arange(len(images)), counts)
         return np.arange(counts.sum()) + (self.starts[images] - counts.cumsum() + counts)[positions], positions
 
+    def with_objects(self, kept: NDArray[np.bool_]) -> "Split":
+        starts = np.concatenate([[0], kept.cumsum()])[self.starts]
+        return replace(self, starts=starts, **{name: getattr(self, name)[kept] for name in OBJECT_ARRAYS})
+
     def subset(self, images: Indices) -> "Split":
         objects, _ = self.objects_of(images)
         return Split(

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from darktorch.data.images import Pixels
+from darktorch.errors import ModelError
 from darktorch.graph.graph import Graph
 from darktorch.settings import Resize
 
@@ -21,6 +22,8 @@ class Fit(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph) -> "Fit":
+        if graph.net.channels not in (1, 3):
+            raise ModelError(f"{graph.net_section.where('channels')}: images are read with 1 or 3 channels; set that")
         return cls(graph.size_hw, graph.resize, graph.net.channels)
 
     def scaled_hw(self, image_hw: tuple[int, int]) -> tuple[int, int]:

@@ -37,7 +37,8 @@ class Curves:
 
 def class_curves(predictions: Predictions, matches: Matches, split: Split, classes: int) -> Curves:
     objects = np.bincount(split.labels[~split.ignored], minlength=classes)
-    curves = Curves(objects, *np.zeros((3, classes, len(GRID))), np.zeros(classes))
+    shape = (classes, len(GRID))
+    curves = Curves(objects, np.zeros(shape), np.zeros(shape), np.zeros(shape), np.zeros(classes))
     order = np.lexsort((-predictions.scores, predictions.labels))
     order = order[~matches.excused[order]]
     bounds = np.searchsorted(predictions.labels[order], np.arange(classes + 1))

@@ -23,7 +23,7 @@ def confusion_matrix(confident: Predictions, split: Split, classes: int) -> Indi
     truth = np.append(split.labels, classes)[matches.objects]  # NO_OBJECT picks the appended background
     matrix = np.zeros((classes + 1, classes + 1), np.int64)
     np.add.at(matrix, (truth[~matches.excused], confident.labels[~matches.excused]), 1)
-    np.add.at(matrix, (split.labels[missed], classes), 1)
+    np.add.at(matrix[:, classes], split.labels[missed], 1)
     return matrix
 
 

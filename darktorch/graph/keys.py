@@ -1,7 +1,6 @@
 """Giving types to a section's values, and deciding what to do about each key that darktorch does not use."""
 
 import dataclasses
-import functools
 import re
 import types
 import typing
@@ -60,13 +59,10 @@ def read_keys(kind: type[KeysT], section: Section) -> KeysT:
         raise ModelError(f"{section.where(fault.key)}: {fault}") from None
 
 
-@functools.cache
 def _fields_by_key(kind: type[Keys]) -> dict[str, tuple[str, Any]]:
-    annotations = typing.get_type_hints(kind)
-    return {field.name.rstrip("_"): (field.name, annotations[field.name]) for field in dataclasses.fields(kind)}
+    return {field.name.rstrip("_"): (field.name, field.type) for field in dataclasses.fields(kind)}
 
 
-@functools.cache
 def _inherited(kind: type[Keys], attribute: str) -> frozenset[str]:
     return frozenset(key for base in kind.__mro__ for key in vars(base).get(attribute, "").split())
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from darktorch.errors import ModelError, did_you_mean
 from darktorch.files import PathLike, read_text, shipped_folder
@@ -10,6 +11,8 @@ from darktorch.graph.graph import DARKNET_EPSILON, Graph, build_graph
 from darktorch.graph.sections import parse_sections
 from darktorch.graph.yolov5 import Row, lower
 from darktorch.plain_yaml import read_yaml
+
+_LONGEST_CHAIN = 10
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,22 @@ def find_model_file(cfg: PathLike) -> Path:
     raise ModelError(f"{cfg}: no such file, and no shipped model has that name; {did_you_mean(path.stem, shipped)}")
 
 
+def _extended(path: Path, depth: int = 0) -> dict[str, Any]:
+    """A YAML's keys, over those of the file that it `extends`."""
+    document = read_yaml(path, ModelError)
+    if not (base := str(document.pop("extends", ""))):
+        return document
+    if depth == _LONGEST_CHAIN:
+        raise ModelError(f"{path}: 'extends' goes round in a circle; remove one")
+    beside = path.parent / base
+    return {**_extended(beside if beside.is_file() else find_model_file(base), depth + 1), **document}
+
+
 def read_model_file(cfg: PathLike, classes: int | None = None) -> ModelFile:
     """With `classes`, the heads are sized for that many, whatever the file's own `classes` and `filters` say."""
     path = find_model_file(cfg)
     if path.suffix.lower() in (".yaml", ".yml"):
-        document = read_yaml(path, ModelError)
-        if base := document.pop("extends", None):
-            beside = path.parent / str(base)
-            document = {**read_yaml(beside if beside.is_file() else find_model_file(str(base)), ModelError), **document}
-        lowered = lower(document, str(path))
+        lowered = lower(_extended(path), str(path))
         found = ModelFile(lowered.graph, lowered.rows, lowered.wants_anchors)
     else:
         sections = parse_sections(read_text(path, ModelError), str(path))

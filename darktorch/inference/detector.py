@@ -97,7 +97,7 @@ def prepare_bgr(image: Any, fit: Fit, path: str | None = None) -> Prepared:
         raise MediaError(f"an array of {image.dtype} {image.shape} is not an image; give uint8 [height, width, BGR]")
     size_hw = (pixels.shape[0], pixels.shape[1])
     scaled = resize(pixels, fit.scaled_hw(size_hw))  # first, so that there are fewer pixels to reorder
-    source, target = {1: "GRAY", 3: "BGR", 4: "BGRA"}[pixels.shape[2]], {1: "GRAY", 4: "RGBA"}.get(fit.channels, "RGB")
+    source, target = {1: "GRAY", 3: "BGR", 4: "BGRA"}[pixels.shape[2]], "GRAY" if fit.channels == 1 else "RGB"
     if source != target:
         scaled = np.atleast_3d(cv2.cvtColor(scaled, getattr(cv2, f"COLOR_{source}2{target}")))
     return Prepared(scaled, size_hw, path, pixels)

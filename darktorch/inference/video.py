@@ -13,24 +13,31 @@ from darktorch.inference.sources import Source
 from darktorch.prefetch import prefetch
 
 _USUAL_RATE = 30.0
+_LEAST_READ = 0.8  # of the frames that a file declares, which for some formats is an estimate
 
 
 class VideoReader:
     def __init__(self, source: Source) -> None:
-        self.source = source
+        self.source, self._read = source, 0
         self._capture = cv2.VideoCapture(int(source.location) if source.location.isdecimal() else source.location)
         rate, count = self._capture.get(cv2.CAP_PROP_FPS), self._capture.get(cv2.CAP_PROP_FRAME_COUNT)
         self.rate = rate if 0 < rate < 1000 else _USUAL_RATE
         self.length = int(count) if math.isfinite(count) and count > 0 else None
 
+    def require_whole(self) -> None:
+        """For after the frames have been used, so that those before a fault are not lost."""
+        if not self._read:
+            raise MediaError(f"{self.source.shown}: gives no frames; check that it is there, and is a video")
+        if self.source.kind == "video" and self._read < _LEAST_READ * (self.length or 0):
+            raise MediaError(f"{self.source.shown}: is cut off or damaged after {self._read} of {self.length} frames")
+
     def frames(self, ahead: int) -> Iterator[Any]:
         """BGR frames, decoded on a thread."""
         reads = prefetch(lambda _: self._capture.read()[1], itertools.count(), threads=1, ahead=ahead)
         try:
-            if (first := next(reads)) is None:
-                raise MediaError(f"{self.source.shown}: gives no frames; check that it is there, and is a video")
-            yield first
-            yield from itertools.takewhile(lambda frame: frame is not None, reads)
+            while (frame := next(reads)) is not None:
+                self._read += 1
+                yield frame
         finally:
             reads.close()
             self._capture.release()

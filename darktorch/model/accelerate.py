@@ -41,7 +41,7 @@ def with_fast_stem(model: Darknet, frozen: Container[int], dtype: torch.dtype, *
             module = copy.deepcopy(layers[layer.index])
             if isinstance(module, Convolution):
                 module.fuse()
-            module.to(dtype=dtype, memory_format=torch.channels_last)
+            module.to(dtype).to(memory_format=torch.channels_last)
             on_cpu = model.heads[0].anchors.is_cpu and not plain_operators
             layers[layer.index] = cpu_form(module, layer, dtype) if on_cpu else module
     twin = copy.copy(model)

@@ -55,7 +55,7 @@ def add_evaluation(page: Page, metrics: Metrics, predictions: Predictions, split
 
 def curves_figure(metrics: Metrics) -> Figure:
     curves = metrics.curves
-    present = np.flatnonzero(curves.objects)
+    present = np.flatnonzero(curves.objects).tolist()
     named = 1 < len(present) <= _MOST_IN_LEGEND
     figure, (left, right) = panels(2, height=4.0, right=0.8, wspace=0.22)
     for axes, values in ((left, curves.envelope[present]), (right, curves.f1[present])):
@@ -81,7 +81,7 @@ def confusion_figure(matrix: Indices, names: Sequence[str]) -> Figure:
     errors = activity - 2 * matrix.diagonal()[:-1]
     shown = np.sort([label for label in np.argsort(-errors, kind="stable") if activity[label]][:_MOST_IN_MATRIX])
     others = np.setdiff1d(np.flatnonzero(activity), shown)
-    groups = [*([label] for label in shown), *[others] * bool(len(others)), [len(names)]]
+    groups = [*([label] for label in shown), *[others.tolist()] * bool(len(others)), [len(names)]]
     labels = [
         *(literal(names[label], 16) for label in shown),
         *[f"{len(others)} others"] * bool(len(others)),

@@ -34,11 +34,10 @@ def network_figure(graph: Graph) -> Figure:
             if source == layer.index - 1:
                 axes.plot([source, layer.index], [levels[source], here[1]], color=FAINT, zorder=1)
             else:
-                bend = -min(0.7, 1.6 / math.sqrt(layer.index - source) * 0.6)
-                style = {"arrowstyle": "->", "mutation_scale": 9, "color": _KINDS[_kind(layer)][3], "linewidth": 0.9}
-                axes.add_patch(
-                    FancyArrowPatch((source, levels[source]), here, connectionstyle=f"arc3,rad={bend}", **style)
-                )
+                arc = f"arc3,rad={-min(0.7, 1 / math.sqrt(layer.index - source))}"
+                arrow = FancyArrowPatch((source, levels[source]), here, arrowstyle="->", connectionstyle=arc)
+                arrow.set(mutation_scale=9, color=_KINDS[_kind(layer)][3], linewidth=0.9)
+                axes.add_patch(arrow)
     for number, (op, label, marker, colour) in enumerate(_KINDS):
         if own := [layer.index for layer in graph.layers if _kind(layer) == number]:
             size = 170 if op is ops.Head else 34

@@ -4,6 +4,7 @@ from darktorch.data.batches import BatchMaker
 from darktorch.settings import TrainSettings
 
 _SETTLING_STEPS = 2  # these pay for warming up and compiling, so they say nothing of the pace
+_TELLING_STEPS = 20  # so that one slow step cannot end a long run
 _CLOSING_SECONDS = 4.0  # for the last checkpoints and the report
 _VALIDATION_COST = 0.5  # of an image, against training on it
 _ENDLESS = 1 << 40
@@ -21,10 +22,10 @@ class Budget:
         """The step to end on, at the pace so far, which includes validation and saving."""
         if self._first_step is None:
             self._first_step = done
-        if self._since is None:
-            if done >= self._first_step + _SETTLING_STEPS:
-                self._since = done, seconds
-            return min(max(planned, done + _SETTLING_STEPS + 2), self._most_steps)
-        pace = (seconds - self._since[1]) / max(done - self._since[0], 1)
-        left = (self._seconds - seconds - min(_CLOSING_SECONDS, 0.2 * self._seconds)) / pace - self._validation_steps
-        return min(done + max(int(left), 1), self._most_steps)
+        if self._since is None and done >= self._first_step + _SETTLING_STEPS:
+            self._since = done, seconds
+        steps, took = (done - self._since[0], seconds - self._since[1]) if self._since else (0, 0.0)
+        if not steps or (steps < _TELLING_STEPS and took < 0.05 * self._seconds):
+            return min(max(planned, done + _TELLING_STEPS), self._most_steps)
+        left = (self._seconds - seconds - min(_CLOSING_SECONDS, 0.2 * self._seconds)) * steps / max(took, 1e-3)
+        return min(done + max(int(left - self._validation_steps), 1), self._most_steps)

@@ -22,6 +22,7 @@ from darktorch.inference.nms import Suppression
 from darktorch.inference.pipeline import Pipeline
 from darktorch.prefetch import prefetch
 from darktorch.progress import log, progress_bar
+from darktorch.settings import Precision
 from darktorch.training.budget import Budget
 from darktorch.training.history import Epoch, best_epoch, write_history
 from darktorch.training.setup import Setup
@@ -53,16 +54,13 @@ class Validation:
 class Loop:
     def __init__(self, setup: Setup, folder: Path, began: float, stop: StopRequest) -> None:
         self.setup, self.folder, self.stop = setup, folder, stop
-        self.settings, self.team, self.schedule, self.step = (
-            setup.settings,
-            setup.team,
-            setup.schedule,
-            setup.runner.step,
-        )
+        self.settings, self.team, self.schedule = setup.settings, setup.team, setup.schedule
+        self.step = setup.runner.step
         self.began = began  # on the clock of time.monotonic
         self.done = 0  # steps
         self.history: list[Epoch] = []
         self.best: Validation | None = None
+        self._saved_best: Validation | None = None
         self._next_save = 0.0
         ratio = _TRAINED_PER_VALIDATED * len(setup.validation.split) / len(setup.batches.source.split)
         self._validate_every = self.settings.validate_every or min(math.ceil(ratio), 10)
@@ -85,6 +83,7 @@ class Loop:
             while not self.finished:
                 row = self._train_epoch(batches)
                 if row is None:
+                    self._save_best()
                     self._save_last()
                     break
                 self._end_epoch(row)
@@ -156,14 +155,12 @@ class Loop:
         elif validation and best and not self.finished and 0 < self.settings.patience <= row.epoch - best.epoch:
             log.info(f"Stopping early: no better AP since epoch {best.epoch}")
             self.schedule.total_steps = self.done
-        if not self.team.leads:
-            return
-        saving = self.finished or not self.settings.nosave
-        if saving and self.best and (best is row or self.settings.nosave):
-            write_checkpoint(self.best.trained, self.folder / "weights" / "best.pt")
-        if saving and (self.finished or self.seconds >= self._next_save):
-            self._save_last()
-        write_history(self.history, self.folder / "results.csv")
+        if self.finished or not self.settings.nosave:
+            self._save_best()
+            if self.finished or self.seconds >= self._next_save:
+                self._save_last()
+        if self.team.leads:
+            write_history(self.history, self.folder / "results.csv")
 
     def _averaged(self) -> Trained:
         seen = self.done * self.setup.batches.batch_size
@@ -172,11 +169,19 @@ class Loop:
     def validate(self, trained: Trained) -> Validation:
         """Exactly as test.py would, with each image scored by one rank."""
         device, source = self.team.device, self.setup.validation
-        precision = "fp32" if self.settings.precision == "fp32" else "auto"
+        precision: Precision = "fp32" if self.settings.precision == "fp32" else "auto"
         engine = TorchEngine(trained, device, inference_dtype(precision, False, device))
         pipeline = Pipeline(engine, Suppression(*COCO_THRESHOLDS, engine.distance_power))
+        if device.type == "cuda":  # the step's memory stays reserved, and only the room for one part is sure
+            part = max(self.setup.batches.batch_size // (self.team.size * self.step.parts), 1)
+            pipeline = replace(pipeline, chosen_batch_size=min(pipeline.batch_size, part))
         own = predict(pipeline, source, range(self.team.rank, len(source.split), self.team.size))
         return Validation(trained, pipeline, concatenate(self.team.gather(own)))
+
+    def _save_best(self) -> None:
+        if self.team.leads and self.best and self.best is not self._saved_best:
+            write_checkpoint(self.best.trained, self.folder / "weights" / "best.pt")
+            self._saved_best = self.best
 
     def _save_last(self) -> None:
         if not self.team.leads:
@@ -199,6 +204,8 @@ class Loop:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.done, self.schedule.total_steps = state["step"], state["total_steps"]
+        if len(set(self.team.gather(self.done))) > 1:
+            raise TrainingError("the machines found different checkpoints; resume from a folder that they all share")
         self.began -= state["seconds"]
         self.history = [Epoch(*row) for row in state["history"]]
         self.step.restore(state["tensors"])

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 import psutil
 import torch
@@ -40,12 +41,16 @@ class Runner:
         finally:
             self.step.enabled.fill_(True)
 
-    def fit_in_memory(self, largest: Batch) -> None:
+    def warm_up(self, shapes: Sequence[Batch]) -> None:
+        """Pay now for whatever each shape of batch costs once. The largest comes first."""
+
+    def fit_in_memory(self, largest: Batch, sharers: int) -> None:
         """Split batches until the largest fits. A system that runs short kills without warning, so this estimates."""
         graph, (images, height, width, _) = self.step.model.graph, largest.pixels.shape
         outputs = sum(math.prod(layer.shape) for layer in graph.layers if layer.arrays) / math.prod(graph.size_hw)
         needed = outputs * images * height * width * _COPIES_PER_OUTPUT * self.step.dtype.itemsize
-        self.step.parts = min(math.ceil(needed / (psutil.virtual_memory().available * _MEMORY_SHARE)), images)
+        room = psutil.virtual_memory().available * _MEMORY_SHARE / sharers
+        self.step.parts = min(max(math.ceil(needed / room), self.step.parts), images)
 
 
 class CudaRunner(Runner):
@@ -73,25 +78,31 @@ class CudaRunner(Runner):
             self._in_flight.popleft()
 
     def _replay(self, batch: Batch) -> None:
-        shape = (*batch.pixels.shape, len(batch.targets.valid))
-        if shape not in self._graphs:
-            self._graphs[shape] = self._capture(batch), batch
-        graph, inputs = self._graphs[shape]
+        graph, inputs = self._graph_for(batch)
         for fixed, fresh in zip(_tensors(inputs), _tensors(batch), strict=True):
             fixed.copy_(fresh)
         graph.replay()
 
-    def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
-        torch.cuda.synchronize()
-        if not any(shape[:-1] == batch.pixels.shape for shape in self._graphs):
-            with torch.cuda.stream(self._side):
-                self.rehearse(batch)  # cuDNN and the compiler choose their kernels now, which they cannot in a capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
-            self.step(batch)
-        return graph
+    def _graph_for(self, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Batch]:
+        shape = (*batch.pixels.shape, len(batch.targets.valid))
+        if shape not in self._graphs:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
+                self.step(batch)
+            self._graphs[shape] = graph, batch
+        return self._graphs[shape]
 
-    def fit_in_memory(self, largest: Batch) -> None:
+    def warm_up(self, shapes: Sequence[Batch]) -> None:
+        """cuDNN and the compiler choose their kernels outside a capture, and need the memory that captures keep."""
+        shapes = [_upload(batch, self.device) for batch in shapes]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.current_stream() if self.step.parallel else self._side):
+            for batch in shapes:
+                self.rehearse(batch)
+        for batch in () if self.step.parallel else shapes:
+            self._graph_for(batch)
+
+    def fit_in_memory(self, largest: Batch, sharers: int) -> None:
         largest = _upload(largest, self.device)
         while not self._fits(largest):
             if self.step.parts >= len(largest.pixels):

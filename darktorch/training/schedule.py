@@ -12,12 +12,6 @@ _MILDEST = Strength(mosaic=0.25, zoom=1.15, colour=0.5)
 _MILD_EPOCHS, _FULL_EPOCHS = 5, 100
 # The peak rate of a short run at a batch of 8, and the steps past which a run gains from a lower one.
 _FINE_TUNING, _FROM_SCRATCH = (0.0015, 300), (0.008, 2000)
-_BRIEF_STEPS, _BRIEF_EPOCHS, _BRIEF_STEM_STRIDE = 600, 10, 4
-
-
-def stem_to_freeze(pretrained: bool, steps: int, epochs: float) -> int:
-    """The stride up to which a brief fine-tune leaves the stem alone: it costs the most and would change the least."""
-    return _BRIEF_STEM_STRIDE if pretrained and steps <= _BRIEF_STEPS and epochs < _BRIEF_EPOCHS else 0
 
 
 @dataclass

@@ -1,8 +1,5 @@
 """Putting a run together: from settings, a dataset and a start to the parts that the loop drives."""
 
-import importlib.util
-import math
-import shutil
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,19 +20,15 @@ from darktorch.model.accelerate import with_fast_stem
 from darktorch.progress import log
 from darktorch.settings import TrainSettings
 from darktorch.training.anchors import anchor_fit, with_fitted_anchors
+from darktorch.training.choices import DEFAULT_EPOCHS, loader_threads, should_compile, with_choices
 from darktorch.training.loss import require_trainable
 from darktorch.training.runner import CudaRunner, Runner
-from darktorch.training.schedule import Schedule, stem_to_freeze
+from darktorch.training.schedule import Schedule
 from darktorch.training.sizes import plan_canvases, plan_sizes
 from darktorch.training.start import Start, freeze, frozen_layers
 from darktorch.training.step import Step
 from darktorch.training.team import Team
 from darktorch.weights.trained import Trained
-
-DEFAULT_EPOCHS = 100
-_SMALLEST_BATCH, _LARGEST_BATCH, _ENOUGH_STEPS = 8, 32, 800
-_COMPILE_ABOVE_FLOPS = 1e17  # some twenty minutes of a fast GPU; compiling takes two, and saves a sixth
-_ROUGH_GPU_FLOPS, _ROUGH_CORE_FLOPS = 2e13, 7e10  # only to tell a short --time from a long one
 
 
 @dataclass(frozen=True)
@@ -57,7 +50,8 @@ def set_up(settings: TrainSettings, dataset: Dataset, start: Start, pretrained: 
     train = ScaledImages(dataset.splits["train"], fit._replace(size_hw=sizes.largest_hw))
     validation = ScaledImages(dataset.splits["valid"], fit)
     graph = _with_suitable_anchors(graph, train.split, settings, start, pretrained)
-    settings = _decided(settings, graph, len(train.split), pretrained, team)
+    settings = with_choices(settings, graph, len(train.split), pretrained, team)
+    compiled = should_compile(settings, graph, len(train.split), team)
     assert settings.batch_size is not None and settings.frozen_stride is not None
 
     torch.manual_seed(settings.seed)
@@ -65,9 +59,9 @@ def set_up(settings: TrainSettings, dataset: Dataset, start: Start, pretrained: 
     model = template.build()
     require_trainable(model)
     frozen = frozen_layers(graph, settings.freeze_layers, settings.frozen_stride)
-    freeze(model.to(team.device, memory_format=torch.channels_last), frozen)
+    freeze(model.to(team.device).to(memory_format=torch.channels_last), frozen)
     step = Step(model, settings, training_dtype(settings.precision, team.device), adam=settings.adam)
-    step.forward = with_fast_stem(model, frozen, step.dtype, plain_operators=bool(settings.compile))
+    step.forward = with_fast_stem(model, frozen, step.dtype, plain_operators=compiled)
     log.info(f"Model: {graph.source}, {totals(graph)}; {fit.mode}")
 
     if settings.cache_images:
@@ -85,17 +79,20 @@ def set_up(settings: TrainSettings, dataset: Dataset, start: Start, pretrained: 
     schedule = Schedule(settings, pretrained, bool(graph.net.flip), batches.batch_size, batches.steps_per_epoch, steps)
 
     runner = (CudaRunner if on_gpu else Runner)(step, team.device)
-    runner.fit_in_memory(batches.make(0, Strength(), canvases[0]))
+    samples = [batches.make(0, Strength(), canvas) for canvas in canvases]
+    step.parts = settings.subdivisions
+    runner.fit_in_memory(samples[0], team.local_size)
     step.parts = int(team.largest([step.parts])[0])
-    _wrap_forward(step, settings, team)
+    _wrap_forward(step, settings.sync_bn, compiled, team)
     shapes = ", ".join(f"{height}x{width}" for (height, width), _ in canvases)
     log.info(
         f"Training on {f'{team.size} x ' * (team.size > 1)}{describe(team.device)} in {PRECISION_NAMES[step.dtype]}: "
         f"batch {settings.batch_size}{f' in {step.parts} parts' * (step.parts > 1)} at {shapes}"
-        f"{', compiled, which takes a minute or two' * bool(settings.compile)}"
+        f"{', compiled, which takes a minute or two' * compiled}"
     )
-    threads = _loader_threads(team.device, settings.cache_images) if settings.workers is None else settings.workers
-    return Setup(settings, team, replace(template, tensors={}), schedule, batches, validation, runner, threads)
+    runner.warm_up(samples)
+    settings, template = replace(settings, subdivisions=step.parts), replace(template, tensors={})
+    return Setup(settings, team, template, schedule, batches, validation, runner, loader_threads(settings, team))
 
 
 def _with_suitable_anchors(
@@ -115,46 +112,16 @@ def _with_suitable_anchors(
     return fitted
 
 
-def _decided(settings: TrainSettings, graph: Graph, images: int, pretrained: bool, team: Team) -> TrainSettings:
-    """Fill in the choices that depend on how much work the run is."""
-    on_gpu, flops_per_image = team.device.type == "cuda", 3 * graph.flops
-    epochs: float = settings.epochs or (math.inf if settings.time else DEFAULT_EPOCHS)
-    if settings.time:
-        rough_speed = (
-            _ROUGH_GPU_FLOPS * team.size if on_gpu else _ROUGH_CORE_FLOPS * torch.get_num_threads() * team.size
-        )
-        epochs = min(epochs, 60 * settings.time * rough_speed / (flops_per_image * images))
-    # Small batches learn the most per image. A GPU wants larger ones, and gets them while enough steps remain.
-    per_device = _SMALLEST_BATCH
-    while on_gpu and per_device < _LARGEST_BATCH and images * epochs >= 2 * per_device * team.size * _ENOUGH_STEPS:
-        per_device *= 2
-    batch_size = settings.batch_size or per_device * team.size
-    if batch_size % team.size:
-        raise SettingsError(f"--batch-size {batch_size} cannot be shared by {team.size} devices; use a multiple")
-    stem = stem_to_freeze(pretrained, math.ceil(images * epochs / batch_size), epochs)
-    can_compile = on_gpu and importlib.util.find_spec("triton") and shutil.which("gcc")
-    repays_compiling = flops_per_image * images * epochs / team.size > _COMPILE_ABOVE_FLOPS
-    return replace(
-        settings,
-        batch_size=batch_size,
-        frozen_stride=stem if settings.frozen_stride is None else settings.frozen_stride,
-        compile=bool(can_compile and repays_compiling) if settings.compile is None else settings.compile,
-    )
-
-
-def _wrap_forward(step: Step, settings: TrainSettings, team: Team) -> None:
-    if settings.sync_bn and team.size > 1:
+def _wrap_forward(step: Step, sync_bn: bool, compiled: bool, team: Team) -> None:
+    if sync_bn and team.size > 1:
         if team.device.type != "cuda":
             raise SettingsError("--sync-bn needs GPUs; leave it out")
         nn.SyncBatchNorm.convert_sync_batchnorm(step.forward)
+        for module in step.forward.modules():
+            if isinstance(module, nn.SyncBatchNorm):  # which insists on the counter that the step took away
+                module.num_batches_tracked = torch.zeros((), dtype=torch.int64, device=team.device)
     if team.size > 1:
         # The step shares batch-norm statistics by itself.
         step.forward = step.parallel = DistributedDataParallel(step.forward, broadcast_buffers=False)
-    if settings.compile:
+    if compiled:
         step.forward = torch.compile(step.forward, dynamic=False)
-
-
-def _loader_threads(device: torch.device, cached: bool) -> int:
-    """A CPU that also trains has few cores to spare, and loading is a small part of its work."""
-    cores = usable_cores()
-    return max(cores // 8, int(not cached)) if device.type == "cpu" else max(min(cores - 2, 12), 1)

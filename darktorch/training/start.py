@@ -33,7 +33,7 @@ def starting_point(settings: TrainSettings, names: Sequence[str]) -> Start:
     weights = settings.weights
     if weights is None and cfg and model_file:
         weights = _official_weights(cfg, model_file.graph)
-    source = open_weights(find_weights(weights), model_file and model_file.graph) if weights else None
+    source = open_weights(find_weights(weights), model_file.graph if model_file else None) if weights else None
     if model_file:
         graph = model_file.graph
     else:
@@ -80,7 +80,7 @@ def _resized_heads(source: Trained, graph: Graph, names: Sequence[str]) -> dict[
     known = match_names(names, source.names or ())
     if source.graph.classes == graph.classes and all(place is None for place in known):
         known = list(range(graph.classes))  # renamed, or numbered
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer, old in zip(graph.heads, source.graph.heads, strict=False):
         weight_name, bias_name = (tensor_name(layer.index - 1, f"Conv2d.{part}") for part in ("weight", "bias"))
         anchors, shared = len(layer.head.anchor_indices), layer.head.box_channels + 1

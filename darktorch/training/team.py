@@ -64,7 +64,9 @@ class Team:
             return image_cache.allocate(size)
         with tempfile.NamedTemporaryFile(dir=cache_folder()) as own:
             own.truncate(0 if self.local_rank else max(min(size, image_cache.disk_budget()), 1))
-            with open(self.gather(own.name)[self.rank - self.local_rank], "r+b") as shared:
+            name = self.gather(own.name)[self.rank - self.local_rank]
+            # Windows opens a temporary file a second time only with this flag.
+            with open(os.open(name, os.O_RDWR | getattr(os, "O_TEMPORARY", 0)), "r+b") as shared:
                 buffer = np.frombuffer(mmap.mmap(shared.fileno(), 0), np.uint8)
             self.gather(None)
         return buffer

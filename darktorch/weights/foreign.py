@@ -75,7 +75,7 @@ def _convert_yolov5(model: StandIn, options: Mapping[str, Any], source: str) -> 
     if isinstance(side := options.get("imgsz"), int):
         graph = with_size(graph, (-(-side // graph.stride) * graph.stride,) * 2)
 
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer in graph.layers:
         if layer.index in lowered.origins:
             origin = lowered.origins[layer.index]

@@ -57,15 +57,18 @@ def open_weights(path: Path, graph: Graph | None = None) -> Trained:
     raise WeightsError(f"{path}: is not a checkpoint of darktorch, YOLOv5 or ultralytics/yolov3; check the path")
 
 
-def open_detector(settings: ModelSettings, *, backbone_allowed: bool = False) -> Trained:
+def open_detector(settings: ModelSettings) -> Trained:
     """A whole detector, with the settings' names, size and resize mode."""
     if not settings.weights:
         raise SettingsError("no weights were given; pass --weights")
     graph = read_model_file(settings.cfg).graph if settings.cfg else None
-    trained = open_weights(find_weights(settings.weights), graph)
+    path = find_weights(settings.weights)
+    if graph is None and path.suffix.lower() not in (*_TORCH_SUFFIXES, ".onnx"):
+        graph = _graph_for(path)
+    trained = open_weights(path, graph)
     if graph:
         require_same_model(trained, graph)
-    if not backbone_allowed and (trained.is_backbone or not trained.graph.heads):
+    if trained.is_backbone or not trained.graph.heads:
         raise WeightsError(
             f"{trained.source}: is a backbone, with weights for the first {trained.layers} layers and no detector; "
             "train from it first"

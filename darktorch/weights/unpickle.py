@@ -3,8 +3,10 @@
 import pickle
 import re
 import warnings
-from typing import Any
+from collections import OrderedDict
+from typing import IO, Any
 
+import numpy as np
 import torch
 
 from darktorch.errors import WeightsError
@@ -14,7 +16,8 @@ from darktorch.files import PathLike, failed_download
 class StandIn:
     """Takes the place of a pickled object: it keeps the attributes, and does nothing."""
 
-    def __init__(self, *arguments: object) -> None:
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
         self.state: dict[str, Any] = {}
 
     def __setstate__(self, state: object) -> None:
@@ -44,22 +47,20 @@ _STOOD_IN_FOR = {
     "pathlib._local": "PosixPath WindowsPath",
     "argparse": "Namespace",
 }
-_STAND_INS: list[Any] = [
-    (type(name, (StandIn,), {}), f"{module}.{name}")
-    for module, names in _STOOD_IN_FOR.items()
-    for name in names.split()
-]
+_STAND_INS = {
+    f"{module}.{name}": type(name, (StandIn,), {}) for module, names in _STOOD_IN_FOR.items() for name in names.split()
+}
+_STORAGES = {"FloatStorage": "<f4", "HalfStorage": "<f2", "DoubleStorage": "<f8", "LongStorage": "<i8"}
 
 
 def load_inert(path: PathLike) -> Any:
     with open(path, "rb") as file:
-        if problem := failed_download(file.read(200)):
+        start = file.read(200)
+        if problem := failed_download(start):
             raise WeightsError(f"{path}: {problem}")
         file.seek(0)
         try:
-            with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about pickle protocols, which the user cannot act on
-                return torch.load(file, map_location="cpu", weights_only=True)
+            return _load_archive(file) if start.startswith(b"PK") else _load_legacy(file)
         except Exception as cause:  # a damaged pickle can fail in any way at all
             needed = isinstance(cause, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(cause))
             if needed:
@@ -68,3 +69,61 @@ def load_inert(path: PathLike) -> Any:
                     "use a detector from darktorch, ultralytics/yolov3 or YOLOv5 that has only the supported blocks"
                 ) from None
             raise WeightsError(f"{path}: is cut off, damaged or not a PyTorch checkpoint; fetch it again") from None
+
+
+def _load_archive(file: IO[bytes]) -> Any:
+    allowed: list[Any] = [(stand_in, name) for name, stand_in in _STAND_INS.items()]
+    with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about pickle protocols, which the user cannot act on
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+class _TensorPlan(StandIn):
+    """Its arguments are a storage's id, then the offset, the shape and the strides."""
+
+
+class _LegacyUnpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.dtypes: dict[str, str] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        known = {
+            **_STAND_INS,
+            **{f"torch.{storage}": dtype for storage, dtype in _STORAGES.items()},
+            "collections.OrderedDict": OrderedDict,
+            "torch._utils._rebuild_tensor_v2": _TensorPlan,
+            "_codecs.encode": StandIn,
+        }
+        if f"{module}.{name}" not in known:
+            raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
+        return known[f"{module}.{name}"]
+
+    def persistent_load(self, description: Any) -> str:
+        _, dtype, key, *_ = description
+        self.dtypes[key] = dtype
+        return str(key)
+
+
+def _load_legacy(file: IO[bytes]) -> Any:
+    """The format before torch 1.6, which the classic port wrote and which torch no longer reads safely.
+
+    It is five pickles, of which the fourth is the content and the fifth lists the storages that follow.
+    """
+    readers = [_LegacyUnpickler(file) for _ in range(5)]
+    *_, content, keys = (reader.load() for reader in readers)
+    storages = {}
+    for key in keys:
+        dtype = np.dtype(readers[3].dtypes[key])
+        size = int.from_bytes(file.read(8), "little") * dtype.itemsize
+        storages[key] = torch.from_numpy(np.frombuffer(bytearray(file.read(size)), dtype))
+
+    def filled(value: Any, depth: int) -> Any:
+        if isinstance(value, _TensorPlan):
+            key, offset, shape, strides, *_ = value.arguments
+            return storages[key].as_strided(shape, strides, offset)
+        if isinstance(value, dict) and depth:
+            return {name: filled(item, depth - 1) for name, item in value.items()}
+        return value
+
+    return filled(content, depth=2)

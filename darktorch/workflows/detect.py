@@ -62,10 +62,13 @@ def detect(settings: DetectSettings) -> DetectResult:
     sources = find_sources(settings.source)
     pipeline = open_pipeline(with_default_weights(settings))
     sources = sources or find_sources(_validation_images(pipeline))
-    products = [name for source in sources for name in (_picture_name(source), f"{source.stem}.txt", source.stem)]
-    job = _Job(
-        settings, pipeline, DetectResult(results_folder("detect", settings.output, [*products, "detections.json"]))
-    )
+    products = ["detections.json"] * settings.save_json
+    for source in sources:
+        products += [_picture_name(source)] * (not settings.nosave) + [
+            f"{source.stem}.txt",
+            source.stem,
+        ] * settings.save_txt
+    job = _Job(settings, pipeline, DetectResult(results_folder("detect", settings.output, products)))
     with closing(job), suppress(_ViewerClosedError):
         job.run_images([source for source in sources if source.kind == "image"])
         for source in sources:
@@ -127,6 +130,7 @@ class _Job:
         try:
             with closing(writer), closing(written):
                 self._drain(written, source.stem, reader.length)
+            reader.require_whole()
         except MediaError as fault:
             self.result.failures.append(str(fault))
 

@@ -63,15 +63,17 @@ def evaluate(**settings: Any) -> EvaluateResult:
     announce(dataset, names)
     split = join([dataset.splits[name] for name in names])
     labels = np.zeros(len(engine.names), np.int64) if single_class else _dataset_labels(engine.names, dataset)
-    if (labels == _LEFT_OUT).any():
-        pipeline = replace(
-            pipeline,
-            rule=replace(pipeline.rule, classes=chosen.classes or tuple(np.flatnonzero(labels != _LEFT_OUT).tolist())),
-        )
+    wanted = [label for label in chosen.classes or range(len(labels)) if labels[label] != _LEFT_OUT]
+    if len(wanted) < len(labels):
+        pipeline = replace(pipeline, rule=replace(pipeline.rule, classes=tuple(wanted)))
+    if len(set(labels[wanted].tolist())) < len(dataset.names):
+        log.info(f"  Only the {len(wanted)} classes that can be detected are scored")
+        split = split.with_objects(np.isin(split.labels, labels[wanted]))
+    if not split.has_objects:
+        raise DatasetError(f"{dataset.source}: has no objects of the classes to be scored; check --classes and --data")
 
     predictions = predict(pipeline, ScaledImages(split, engine.fit))
     predictions = predictions._replace(labels=labels[predictions.labels])
-    predictions = predictions.select(predictions.labels != _LEFT_OUT)
     metrics = measure(predictions, split, dataset.names, protocol_of(pipeline, chosen.protocol))
 
     folder = results_folder("test", chosen.output, ["metrics.json", "detections.json", *REPORT_PRODUCTS])
@@ -96,7 +98,9 @@ def _choose_splits(dataset: Dataset, asked: str | None, trained_on: bool) -> tup
         # One file that was named outright, or a lone test split, is what the user means to score.
         (only,) = dataset.splits
         if name == only or (name is None and (only != "train" or dataset.source.lower().endswith((".json", ".txt")))):
-            return dataset, [only]
+            return replace(dataset, remarks=[*dataset.remarks, "It has one split, so all its images are scored"]), [
+                only
+            ]
     dataset = dataset.for_training()
     if (name := name or "valid") not in dataset.splits:
         raise DatasetError(
@@ -114,6 +118,14 @@ def _dataset_labels(model_names: Sequence[str], dataset: Dataset) -> Indices:
             log.info("  The model's classes are matched to the dataset's by name")
         return np.array([_LEFT_OUT if place is None else place for place in places])
     if len(model_names) == len(dataset.names):
+        if moved := [
+            name for label, name in enumerate(model_names) if not numbered and places[label] not in (None, label)
+        ]:
+            strangers = [name for name, place in zip(model_names, places, strict=True) if place is None]
+            raise DatasetError(
+                f"{dataset.source}: has '{moved[0]}' in another place than the model, and lacks {strangers[:3]}; "
+                "spell the classes alike, or pass --names"
+            )
         return np.arange(len(model_names))
     raise DatasetError(
         f"{dataset.source}: has {len(dataset.names)} classes, and the model has {len(model_names)} others "

@@ -16,6 +16,7 @@ from darktorch.files import MEGABYTE
 
 _LARGEST_FILE = 4096 * MEGABYTE
 _GLIMPSE = 65_536
+_TELLING_KEYS = (b'"images"', b'"categories"', b'"annotations"', b'"bbox"')
 _IMAGE_FOLDERS = ("images", "JPEGImages", "data", "img", "imgs")
 
 
@@ -26,7 +27,7 @@ def looks_like_instances(path: str, disk: Disk) -> bool:
         file.seek(max(file.seek(0, os.SEEK_END) - _GLIMPSE, 0))
         ends = (start + file.read()).replace(b"\0", b"")
     other_task = re.match("(captions|person_keypoints|panoptic|stuff|image_info)_", os.path.basename(path))
-    return not other_task and b'"categories"' in ends and (b'"images"' in ends or b'"annotations"' in ends)
+    return not other_task and sum(key in ends for key in _TELLING_KEYS) > 1
 
 
 def read_instances(path: str, disk: Disk, problems: Problems) -> tuple[list[Sample], dict[str, int]]:

@@ -1,6 +1,7 @@
 """Reading whatever a split is said to be: a list file, a folder of images, a VOC image set or a COCO file."""
 
 import os
+import re
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -13,6 +14,8 @@ from darktorch.files import MEGABYTE
 from darktorch.progress import progress_bar
 
 _LARGEST_LIST = 1024 * MEGABYTE
+_SAMPLED = 2000
+_NOT_A_LABEL = re.compile(r"_?(classes|labels|readme|license|train|val|valid|test)\b", re.IGNORECASE)
 
 
 class SourceReader:
@@ -37,13 +40,15 @@ class SourceReader:
         self._begin(split)
         try:
             if os.path.isdir(path):
-                self.add_images(
+                self.add_found(
                     split, [image for folder in self.disk.walk(path) for image in folder.all_files(IMAGE_SUFFIXES)]
                 )
             elif path.lower().endswith(".json"):
                 samples, category_ids = coco.read_instances(path, self.disk, self.problems)
                 self.contents.splits[split] += samples
-                self.contents.category_ids |= category_ids
+                # Where files disagree, the ids of the split that is scored hold.
+                known = self.contents.category_ids
+                self.contents.category_ids = known | category_ids if split == "valid" else category_ids | known
             else:
                 self.add_images(split, self._listed_images(path), prefer=voc if voc.set_root(path) else None)
         except DatasetError as fault:
@@ -51,7 +56,7 @@ class SourceReader:
 
     def add_images(self, split: str, images: Sequence[str], prefer: ModuleType | None = None) -> None:
         self._begin(split)
-        module = prefer or self.label_format(images)
+        module = prefer or next(iter(self.label_formats(images)), None)
         if module is None:
             if images:
                 tried = ", ".join(path for finder in self._finders.values() for path in finder.tried(images[0]))
@@ -68,10 +73,25 @@ class SourceReader:
             self.contents.splits[split].append(sample or Sample(image, None))
 
     def label_formats(self, images: Sequence[str]) -> list[ModuleType]:
-        return [module for module, finder in self._finders.items() if any(map(finder.find, images))]
+        """Those that these images have files of, the one with the most first."""
+        sample = images[:: len(images) // _SAMPLED + 1]
+        counts = {module: sum(map(bool, map(finder.find, sample))) for module, finder in self._finders.items()}
+        present = [
+            module for module, finder in self._finders.items() if counts[module] or any(map(finder.find, images))
+        ]
+        return sorted(present, key=lambda module: -counts[module])
 
-    def label_format(self, images: Sequence[str]) -> ModuleType | None:
-        return next((module for module, finder in self._finders.items() if any(map(finder.find, images))), None)
+    def label_files(self, images: Sequence[str], module: ModuleType) -> set[str]:
+        return set(filter(None, map(self._finders[module].find, images)))
+
+    def add_found(self, split: str, images: Sequence[str]) -> None:
+        """Images that were found by looking. With no list of them, only its label file shows that one is missing."""
+        self.add_images(split, images)
+        claimed = {sample.label_file for sample in self.contents.splits[split] if sample.label_file}
+        for folder, suffix in sorted({(os.path.dirname(file), os.path.splitext(file)[1].lower()) for file in claimed}):
+            for file in self.disk.folder(folder).all_files(suffix):
+                if file not in claimed and not _NOT_A_LABEL.match(os.path.basename(file)):
+                    self.problems.note("label files with no image in this split", file)
 
     def _begin(self, split: str) -> None:
         self.problems.split = split

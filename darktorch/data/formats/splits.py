@@ -12,8 +12,12 @@ _WORDS = {
 
 
 def split_named(text: str) -> str | None:
-    """The split that a key, a file name or a path below the dataset's folder speaks of, such as `val2017`."""
-    return next((_WORDS[word] for word in re.findall("[a-z]+", text.lower()) if word in _WORDS), None)
+    """The split that a name such as `val2017` speaks of. In a path, the deepest name that speaks of just one."""
+    for name in reversed(re.split(r"[/\\]", text.lower())):
+        named = {_WORDS[word] for word in re.findall("[a-z]+", name) if word in _WORDS}
+        if len(named) == 1:
+            return named.pop()
+    return None
 
 
 def split_key(key: str) -> str | None:

@@ -38,6 +38,8 @@ def _parse_row(fields: list[str], number: int) -> Row:
         raise DatasetError(f"has {len(fields)} numbers; use 'class cx cy w h', or a class and a polygon's points")
     if not (label.is_integer() and math.isfinite(sum(values))):
         raise DatasetError("needs a whole class number and finite coordinates; correct the line")
+    if len(values) % 3 == 1 and {2} <= set(values[6::3]) <= {0, 1, 2}:
+        raise DatasetError("holds keypoints after its box; export the dataset with boxes alone")
     if max(values) > _LARGEST_FRACTION:
         raise DatasetError(f"{max(values):g} looks like pixels; divide by the image's width and height")
     if len(values) > 4:
