@@ -129,7 +129,7 @@ def test_confusion_and_worst_images():
     st.integers(0, 10_000),
     st.sampled_from([0, 30, 400]),
     st.sampled_from([None, 0.6]),
-    st.sampled_from([10, 300]),
+    st.sampled_from([10, 30, 300]),
     st.booleans(),
 )
 def test_nms_equals_a_plain_loop(seed, count, power, max_det, agnostic):

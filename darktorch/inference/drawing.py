@@ -44,7 +44,7 @@ def _tag(text: str, size: int, colour: Colour) -> Pixels:
 def draw_boxes(canvas: Pixels, boxes: NDArray[Any], captions: Sequence[str], colours: Sequence[Colour]) -> None:
     """Draw in place, the first box on top. Lines and text grow with the image."""
     height, width = canvas.shape[:2]
-    thickness, size = max(round((height + width) / 600), 1), max(round((height + width) / 85), 11)
+    thickness, size = max(round((height + width) / 500), 1), max(round((height + width) / 85), 11)
     drawn = list(zip(boxes.round().astype(int).tolist(), captions, colours, strict=True))[::-1]
     for (x1, y1, x2, y2), _, colour in drawn:
         cv2.rectangle(canvas, (x1, y1), (x2, y2), colour, thickness)

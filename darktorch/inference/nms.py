@@ -63,7 +63,7 @@ def _survivors_by_iou(boxes: Tensor, scores: Tensor, groups: Tensor, rule: Suppr
     from torchvision.ops import batched_nms
 
     # A box's fate depends only on better ones, so the best few settle the result once enough of them survive.
-    count = 4 * rule.max_det
+    count = 4 * rule.max_det if len(scores) > 16 * rule.max_det else len(scores)
     while True:
         kept: Tensor = batched_nms(boxes[:count], scores[:count], groups[:count], rule.iou_thres)
         if len(kept) >= rule.max_det or count >= len(scores):

@@ -11,9 +11,9 @@ from darktorch.data.images import Pixels
 from darktorch.inference.detections import Detections
 from darktorch.inference.engine import Engine
 from darktorch.inference.nms import Suppression, suppress
-from darktorch.prefetch import in_batches
+from darktorch.prefetch import in_batches, prefetch
 
-_PIXELS_PER_BATCH = {"cpu": 4 * 320 * 320, "cuda": 32 * 640 * 640}  # a CPU is fastest while a batch fits its cache
+_PIXELS_PER_BATCH = {"cpu": 16 * 320 * 320, "cuda": 32 * 640 * 640}  # larger batches are no faster
 
 
 class Prepared(NamedTuple):
@@ -48,9 +48,10 @@ class Pipeline:
         pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=self.engine.device.type == "cuda")
         for image, canvas in zip(images, pixels.numpy(), strict=True):
             fit.place(image.scaled, canvas)
-        return [
-            self._finish(rows, image) for rows, image in zip(self.engine(pixels, self.augment), images, strict=True)
-        ]
+        decoded = self.engine(pixels, self.augment)
+        # NMS uses one core, and at the low thresholds of scoring it is a third of the work.
+        threads = torch.get_num_threads() if decoded.is_cpu and len(images) > 1 and self.rule.conf_thres < 0.01 else 0
+        return list(prefetch(lambda pair: self._finish(*pair), zip(decoded, images, strict=True), threads, len(images)))
 
     def _finish(self, rows: torch.Tensor, image: Prepared) -> Detections:
         scaled_height, scaled_width = image.scaled.shape[:2]

@@ -14,6 +14,7 @@ from darktorch.training.step import Step
 
 _STEPS_IN_FLIGHT = 2
 _MEMORY_SHARE = 0.85  # the rest is for validation and for fragmentation
+_GRAPH_MARGIN = 3
 _COPIES_PER_OUTPUT = 3  # of a layer's output that backward keeps, about
 
 
@@ -46,11 +47,14 @@ class Runner:
 
     def fit_in_memory(self, largest: Batch, sharers: int) -> None:
         """Split batches until the largest fits. A system that runs short kills without warning, so this estimates."""
-        graph, (images, height, width, _) = self.step.model.graph, largest.pixels.shape
-        outputs = sum(math.prod(layer.shape) for layer in graph.layers if layer.arrays) / math.prod(graph.size_hw)
-        needed = outputs * images * height * width * _COPIES_PER_OUTPUT * self.step.dtype.itemsize
         room = psutil.virtual_memory().available * _MEMORY_SHARE / sharers
-        self.step.parts = min(max(math.ceil(needed / room), self.step.parts), images)
+        parts = math.ceil(self._estimated_bytes(largest) / room)
+        self.step.parts = min(max(parts, self.step.parts), len(largest.pixels))
+
+    def _estimated_bytes(self, batch: Batch) -> float:
+        graph, (images, height, width, _) = self.step.model.graph, batch.pixels.shape
+        outputs = sum(math.prod(layer.shape) for layer in graph.layers if layer.arrays) / math.prod(graph.size_hw)
+        return outputs * images * height * width * _COPIES_PER_OUTPUT * self.step.dtype.itemsize
 
 
 class CudaRunner(Runner):
@@ -60,17 +64,22 @@ class CudaRunner(Runner):
         super().__init__(step, device)
         self._side = torch.cuda.Stream(device)
         self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Batch]] = {}
+        self._has_room_for_graphs = False
         self._pool = torch.cuda.graph_pool_handle()
         self._in_flight: deque[tuple[torch.cuda.Event, Batch]] = deque()
+
+    @property
+    def _uses_graphs(self) -> bool:
+        return self._has_room_for_graphs and not self.step.parallel
 
     def __call__(self, batch: Batch) -> None:
         with torch.cuda.stream(self._side):
             batch = _upload(batch, self.device)
         torch.cuda.current_stream().wait_stream(self._side)
-        if self.step.parallel:
-            self.step(batch)
-        else:
+        if self._uses_graphs:
             self._replay(batch)
+        else:
+            self.step(batch)
         # Holding a batch until its step is done keeps the next upload out of its memory.
         self._in_flight.append((torch.cuda.current_stream().record_event(), batch))
         if len(self._in_flight) > _STEPS_IN_FLIGHT:
@@ -96,10 +105,10 @@ class CudaRunner(Runner):
         """cuDNN and the compiler choose their kernels outside a capture, and need the memory that captures keep."""
         shapes = [_upload(batch, self.device) for batch in shapes]
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.current_stream() if self.step.parallel else self._side):
+        with torch.cuda.stream(self._side if self._uses_graphs else None):
             for batch in shapes:
                 self.rehearse(batch)
-        for batch in () if self.step.parallel else shapes:
+        for batch in shapes if self._uses_graphs else ():
             self._graph_for(batch)
 
     def fit_in_memory(self, largest: Batch, sharers: int) -> None:
@@ -108,12 +117,17 @@ class CudaRunner(Runner):
             if self.step.parts >= len(largest.pixels):
                 raise TrainingError("even one image does not fit in the GPU's memory; lower --img-size")
             self.step.parts *= 2
+        # A capture cannot free memory as it goes, so it needs far more. A step that fills a GPU gains little from one.
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(self.device)[0]
+        self._has_room_for_graphs = self.step.parts == 1 and _GRAPH_MARGIN * self._estimated_bytes(largest) < free
 
     def _fits(self, batch: Batch) -> bool:
-        """Rehearse with part of the free memory set aside, since validation needs room beside the step."""
+        """Rehearse with part of the free memory set aside, for validation and for the batches in flight."""
         torch.cuda.empty_cache()
         try:
             spare = int(torch.cuda.mem_get_info(self.device)[0] * (1 - _MEMORY_SHARE))
+            spare += (_STEPS_IN_FLIGHT + 1) * batch.pixels.nbytes
             _set_aside = torch.empty(spare, dtype=torch.uint8, device=self.device)
             self.rehearse(batch)
         except torch.OutOfMemoryError:

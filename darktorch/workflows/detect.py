@@ -31,6 +31,7 @@ from darktorch.settings import DetectSettings
 from darktorch.workflows.folders import results_folder, with_default_weights
 
 _SAMPLES = 12  # of the run's validation images, when there is no --source
+_MOST_HELD = 8  # images per stage, which stay at full size until they are drawn on
 _KEPT_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 
@@ -102,9 +103,10 @@ def _picture_name(source: Source) -> str:
 
 class _Job:
     def __init__(self, settings: DetectSettings, pipeline: Pipeline, result: DetectResult) -> None:
-        self.settings, self.pipeline, self.result = settings, pipeline, result
-        self._threads = min(usable_cores(), 8)
-        self._ahead = 2 * max(pipeline.batch_size, self._threads)
+        self.settings, self.result = settings, result
+        self.pipeline = replace(pipeline, chosen_batch_size=settings.batch_size or min(pipeline.batch_size, _MOST_HELD))
+        self._threads = min(usable_cores(), _MOST_HELD)
+        self._ahead = max(self.pipeline.batch_size, self._threads)
         # Written as it goes, so that a long video takes no memory.
         self._json = (result.folder / "detections.json").open("x", encoding="utf-8") if settings.save_json else None
         self._separator = "[\n"

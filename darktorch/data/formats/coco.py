@@ -85,7 +85,7 @@ def _category_names(categories: Sequence[dict[str, Any]], annotations: Sequence[
     parents = {category.get("supercategory") for number, category in by_id.items() if number}
     if 0 in by_id and 0 not in used and parents == {by_id[0]["name"]}:
         del by_id[0]
-    names = {number: str(by_id[number]["name"]) for number in sorted(by_id)}
+    names = {number: str(by_id[number]["name"] or number).strip() for number in sorted(by_id)}
     repeats = Counter(names.values())
     return {number: name if repeats[name] == 1 else f"{name} ({number})" for number, name in names.items()}
 
