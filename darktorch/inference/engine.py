@@ -30,6 +30,7 @@ class Engine(ABC):
     def __init__(self, graph: Graph, names: Sequence[str], source: str) -> None:
         self.fit, self.stride, self.names, self.source = Fit.of(graph), graph.stride, names, source
         self.distance_power, self.may_mirror = distance_power(graph), bool(graph.net.flip)
+        self.values_per_pixel = max(math.prod(layer.shape) for layer in graph.layers) / math.prod(graph.size_hw)
 
     @abstractmethod
     def decode(self, images: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Scaled images in, detections out: the path that testing, validation and detection all share."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from darktorch.inference.engine import Engine
 from darktorch.inference.nms import Suppression, suppress
 from darktorch.prefetch import in_batches, prefetch
 
-_PIXELS_PER_BATCH = {"cpu": 16 * 320 * 320, "cuda": 32 * 640 * 640}  # larger batches are no faster
+# In a batch's largest tensor. On a CPU that stays under 32 MB, above which glibc takes fresh pages for every one.
+_CPU_VALUES, _GPU_VALUES = 7_000_000, 200_000_000
 
 
 class Prepared(NamedTuple):
@@ -33,9 +35,9 @@ class Pipeline:
 
     @property
     def batch_size(self) -> int:
-        height, width = self.engine.fit.size_hw
-        budget = _PIXELS_PER_BATCH.get(self.engine.device.type, _PIXELS_PER_BATCH["cpu"])
-        return self.chosen_batch_size or min(max(budget // (height * width), 1), 64)
+        values = self.engine.values_per_pixel * math.prod(self.engine.fit.size_hw)
+        budget = _GPU_VALUES if self.engine.device.type == "cuda" else _CPU_VALUES
+        return self.chosen_batch_size or min(max(int(budget / values), 1), 32)
 
     def stream(self, images: Iterable[Prepared]) -> Iterator[Detections]:
         for batch in in_batches(images, self.batch_size):
