@@ -148,6 +148,14 @@ def test_frozen_layers_keep_their_weights_and_statistics(quick, trained, stop, s
     assert {int(name.split(".")[1]) for name in before if not torch.equal(before[name], after[name])} == moving
 
 
+def test_a_brief_fine_tune_in_bf16_runs_its_stem_frozen_and_keeps_its_accuracy(quick, trained):
+    result = quick(weights=trained.best, precision="bf16", epochs=1)
+    before, after = tensors(trained.best), tensors(result.best)
+    assert min(int(name.split(".")[1]) for name in before if not torch.equal(before[name], after[name])) == 2
+    scored = darktorch.evaluate(weights=result.best, precision="bf16", device="cpu")
+    assert scored.map50 == pytest.approx(trained.metrics.map50, abs=0.1)
+
+
 def test_other_classic_flags(quick):
     result = quick(
         single_cls=True, adam=True, nosave=True, notest=True, cache_images=False, workers=2, multi_scale=True, epochs=4
