@@ -1,15 +1,14 @@
 """`Graph`: a network as a frozen list of Darknet layers, with every input, shape and stride resolved."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import cast
 
 from darktorch.errors import ModelError, did_you_mean
 from darktorch.graph import ops
-from darktorch.graph.keys import BadKeyError, Keys, read_keys, require
+from darktorch.graph.keys import Keys, located, read_keys, require
 from darktorch.graph.ops import ArrayShapes, Shape
 from darktorch.graph.sections import Section, format_sections, parse_sections
 from darktorch.settings import Resize
@@ -158,7 +157,7 @@ def build_graph(sections: Sequence[Section], source: str, epsilon: float, *, che
     layers: list[Layer] = []
     stored = 0
     for section, op in zip(sections[1:], typed, strict=True):
-        with _located(section):
+        with located(section):
             layers.append(_connect(section, op, layers, image))
             stored += layers[-1].stored_values
             require(stored <= MAX_WEIGHTS, "filters", f"the model passes the limit of {MAX_WEIGHTS:,} weights here")
@@ -167,14 +166,6 @@ def build_graph(sections: Sequence[Section], source: str, epsilon: float, *, che
         for layer in graph.heads:
             _check_head(graph, layer)
     return graph
-
-
-@contextmanager
-def _located(section: Section) -> Iterator[None]:
-    try:
-        yield
-    except BadKeyError as fault:
-        raise ModelError(f"{section.where(fault.key)}: {fault}") from None
 
 
 def _op_type(section: Section) -> type[ops.Op]:

@@ -4,6 +4,8 @@ import dataclasses
 import re
 import types
 import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, TypeVar
 
 from darktorch.errors import ModelError, did_you_mean, nearest_spelling
@@ -21,11 +23,19 @@ _LAYER_REFERENCES = frozenset({"layers", "from", "share_index"})
 
 
 class BadKeyError(Exception):
-    """A fault in one key. Whoever holds the section turns it into a `ModelError` with file and line."""
+    """A fault in one key. `located` turns it into a `ModelError` with file and line."""
 
     def __init__(self, key: str | None, message: str) -> None:
         super().__init__(message)
         self.key = key
+
+
+@contextmanager
+def located(section: Section) -> Iterator[None]:
+    try:
+        yield
+    except BadKeyError as fault:
+        raise ModelError(f"{section.where(fault.key)}: {fault}") from None
 
 
 def require(condition: bool, key: str | None, message: str) -> None:
@@ -47,7 +57,7 @@ KeysT = TypeVar("KeysT", bound=Keys)
 def read_keys(kind: type[KeysT], section: Section) -> KeysT:
     fields = _fields_by_key(kind)
     values = {}
-    try:
+    with located(section):
         for key, text in section.options.items():
             if key in fields:
                 name, annotation = fields[key]
@@ -55,8 +65,6 @@ def read_keys(kind: type[KeysT], section: Section) -> KeysT:
             else:
                 _check_unused(kind, section, key)
         return kind(**values)
-    except BadKeyError as fault:
-        raise ModelError(f"{section.where(fault.key)}: {fault}") from None
 
 
 def _fields_by_key(kind: type[Keys]) -> dict[str, tuple[str, Any]]:
