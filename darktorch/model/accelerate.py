@@ -1,8 +1,9 @@
-"""Preparing a model to run as fast as it can when it will never train again."""
+"""Swapping a model's layers for faster forms that compute the same."""
 
 import copy
 import itertools
 from collections.abc import Container
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -10,9 +11,12 @@ from torch import nn
 from darktorch.graph import ops
 from darktorch.graph.graph import Layer
 from darktorch.hardware import native_half
-from darktorch.model.cpu_kernels import PackedConvolution, SeparableMaxPool, WinogradConvolution
+from darktorch.model.cpu_kernels import PackedConvolution, SeparableMaxPool
 from darktorch.model.darknet import Darknet
 from darktorch.model.layers import Convolution
+from darktorch.model.winograd import FusedWinograd, TrainableWinograd, best_tile
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def cast_body(model: Darknet, dtype: torch.dtype) -> Darknet:
@@ -33,19 +37,28 @@ def for_inference(model: Darknet, device: torch.device, dtype: torch.dtype) -> D
 
 
 @torch.no_grad()
-def with_fast_stem(model: Darknet, frozen: Container[int], dtype: torch.dtype, *, plain_operators: bool) -> Darknet:
-    """A twin that shares the model's layers, except that the frozen ones at its start are in their inference form."""
+def for_training(model: Darknet, frozen: Container[int], dtype: torch.dtype, *, plain_operators: bool) -> Darknet:
+    """A twin that trains the model's parameters. The frozen layers at its start are in their inference form."""
     layers = list(model.module_list)
-    for layer in itertools.takewhile(lambda layer: layer.index in frozen, model.graph.layers):
+    cpu_kernels = model.heads[0].anchors.is_cpu and not plain_operators
+    stem = list(itertools.takewhile(lambda layer: layer.index in frozen, model.graph.layers))
+    for layer in stem:
         if layer.index not in model.yolo_layers:
             module = copy.deepcopy(layers[layer.index])
             if isinstance(module, Convolution):
                 module.fuse()
             module.to(dtype).to(memory_format=torch.channels_last)
-            on_cpu = model.heads[0].anchors.is_cpu and not plain_operators
-            layers[layer.index] = cpu_form(module, layer, dtype) if on_cpu else module
-    twin = copy.copy(model)
-    twin._modules = {"module_list": nn.ModuleList(layers)}
+            layers[layer.index] = cpu_form(module, layer, dtype) if cpu_kernels else module
+    if cpu_kernels and dtype == torch.float32:
+        for index, module in enumerate(layers):
+            if index >= len(stem) and isinstance(module, Convolution) and module.Conv2d.kernel_size == (3, 3):
+                layers[index] = _with_parts(module, Conv2d=TrainableWinograd(module.Conv2d))
+    return _with_parts(model, module_list=nn.ModuleList(layers))
+
+
+def _with_parts(module: ModuleT, **parts: nn.Module) -> ModuleT:
+    twin = copy.copy(module)
+    twin._modules = {**module._modules, **parts}
     return twin
 
 
@@ -59,18 +72,10 @@ def cpu_form(module: nn.Module, layer: Layer, dtype: torch.dtype) -> nn.Module:
     if not isinstance(module, Convolution):
         return module
     conv = module.Conv2d
-    if dtype == torch.float32 and _suits_winograd(conv, layer):
-        return WinogradConvolution(conv, module.activation)
-    if torch.backends.mkldnn.is_available() and dtype in (torch.float32, native_half(torch.device("cpu"))):
-        return PackedConvolution(conv, module.activation, (1, *layer.in_shapes[0]))
-    return module
-
-
-def _suits_winograd(conv: nn.Conv2d, layer: Layer) -> bool:
-    """Narrower layers spend the gain on transforms, and smaller maps on reading a kernel four times the size.
-
-    With AVX-512 the direct product is so much faster that memory would be the limit throughout.
-    """
-    plain = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups) == ((3, 3), *[(1, 1)] * 3, 1)
-    wide = min(conv.in_channels, conv.out_channels) >= 128 and layer.shape.height * layer.shape.width >= 400
-    return plain and wide and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    if not torch.backends.mkldnn.is_available() or dtype not in (torch.float32, native_half(torch.device("cpu"))):
+        return module
+    size_hw = (layer.shape.height, layer.shape.width)
+    if dtype == torch.float32 and (tile := best_tile(conv, 1, size_hw, training=False)):
+        return FusedWinograd(conv, module.activation, size_hw, tile)
+    geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
+    return PackedConvolution(conv.weight, conv.bias, geometry, module.activation, (1, *layer.in_shapes[0]))

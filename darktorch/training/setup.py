@@ -16,7 +16,7 @@ from darktorch.graph.edit import with_size
 from darktorch.graph.graph import Graph
 from darktorch.graph.summary import totals
 from darktorch.hardware import PRECISION_NAMES, describe, training_dtype, usable_cores
-from darktorch.model.accelerate import with_fast_stem
+from darktorch.model.accelerate import for_training
 from darktorch.progress import log
 from darktorch.settings import TrainSettings
 from darktorch.training.anchors import anchor_fit, with_fitted_anchors
@@ -61,7 +61,7 @@ def set_up(settings: TrainSettings, dataset: Dataset, start: Start, pretrained: 
     frozen = frozen_layers(graph, settings.freeze_layers, settings.frozen_stride)
     freeze(model.to(team.device).to(memory_format=torch.channels_last), frozen)
     step = Step(model, settings, training_dtype(settings.precision, team.device), adam=settings.adam)
-    step.forward = with_fast_stem(model, frozen, step.dtype, plain_operators=compiled)
+    step.forward = for_training(model, frozen, step.dtype, plain_operators=compiled)
     log.info(f"Model: {graph.source}, {totals(graph)}; {fit.mode}")
 
     if settings.cache_images:

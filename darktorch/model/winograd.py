@@ -1,0 +1,203 @@
+"""3x3 convolutions by Winograd's method (Lavin and Gray, 2016), which needs down to a quarter of the multiplications.
+
+An image is cut into overlapping tiles. Each tile, and each kernel, is transformed into P products' worth of factors, and
+the convolution becomes P matrix products over the channels. With channels last, every transform is a sparse matrix
+times rows of channels, so one `embedding_bag` pads, cuts and transforms in a single pass.
+"""
+
+import math
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from darktorch.model.cpu_kernels import PackedConvolution
+
+# By the side of an output tile. Four rounds less on these than on 0, ±1, ±2; five rounds too much for inference.
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 2 / 3, -2 / 3, 1.5, -1.5), 5: (0, 1, -1, 0.5, -0.5, 2)}
+# What moving one number costs, in multiplications: through a transform, and from main memory. Measured with AVX2.
+_TRANSFORM_COST, _KERNEL_COST = 55, 16
+_SLOWER_MEMORY = {"AVX2": 1, "AVX512": 2}  # relative to the arithmetic
+_WORTHWHILE = 0.85
+_TILES_AT_ONCE = 512  # bounds the transforms' tables, and keeps the factors in the cache
+
+
+def best_tile(conv: nn.Conv2d, images: int, size_hw: tuple[int, int], *, training: bool) -> int | None:
+    """The side of the tile that is quickest on this CPU, or None where the direct convolution is."""
+    plain = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups) == ((3, 3), *[(1, 1)] * 3, 1)
+    memory = _SLOWER_MEMORY.get(torch.backends.cpu.get_cpu_capability())
+    if not plain or not memory:
+        return None
+    per_tile = 1 + memory * _TRANSFORM_COST * (1 / conv.in_channels + 1 / conv.out_channels)
+    per_kernel = memory * _KERNEL_COST * (1 + training)  # training also writes the transformed kernel
+    cost, tile = min(
+        ((tile + 2) ** 2 * (images * _tile_count(size_hw, tile) * per_tile + per_kernel), tile)
+        for tile in _POINTS
+        if training or tile < 5
+    )
+    return tile if cost < _WORTHWHILE * 9 * images * math.prod(size_hw) else None
+
+
+def _tile_count(size_hw: tuple[int, int], tile: int) -> int:
+    return math.prod(math.ceil(side / tile) for side in size_hw)
+
+
+class _Sparse:
+    """A matrix given by its entries, to multiply rows of channels by."""
+
+    def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> None:
+        order = rows.argsort(stable=True)
+        self.columns, self.values, self.shape = columns[order].int(), values[order].float(), shape
+        self.starts = F.pad(rows.bincount(minlength=shape[0]).cumsum(0), (1, 0)).int()
+
+    def __matmul__(self, rows: Tensor) -> Tensor:
+        rows = rows.reshape(self.shape[1], -1).contiguous()
+        return F.embedding_bag(
+            self.columns, rows, self.starts, mode="sum", per_sample_weights=self.values, include_last_offset=True
+        )
+
+    @cached_property
+    def transposed(self) -> "_Sparse":
+        return _Sparse(self.columns, torch.repeat_interleave(self.starts.diff()), self.values, self.shape[::-1])
+
+
+class _Matrices(NamedTuple):
+    """From the pixels of a flattened tile to its P factors."""
+
+    input: Tensor  # [P, P]
+    kernel: Tensor  # [P, 9]
+    output: Tensor  # [P, tile * tile]; its transpose turns the products into pixels
+
+
+@cache
+def _matrices(tile: int) -> _Matrices:
+    points = torch.tensor(_POINTS[tile], dtype=torch.float64)
+
+    def evaluation(terms: int) -> Tensor:
+        return torch.cat([torch.vander(points, terms, increasing=True), torch.eye(terms, dtype=torch.float64)[-1:]])
+
+    sides = evaluation(tile + 2).inverse().T.contiguous(), evaluation(3), evaluation(tile)
+    return _Matrices(*(F.hardshrink(torch.kron(side, side), 1e-9) for side in sides))
+
+
+def _over_tiles(matrix: Tensor, images: int, size_hw: tuple[int, int], step: int, border: int) -> _Sparse:
+    """`matrix` on every tile: from pixels by image, y and x, to factors by image, tile and product."""
+    pixels = torch.arange(images * math.prod(size_hw), dtype=torch.int32).view(images, *size_hw)
+    padding = (border, border + -size_hw[1] % step, border, border + -size_hw[0] % step)
+    side = step + 2 * border
+    tiles = F.pad(pixels, padding, value=-1).unfold(1, side, step).unfold(2, side, step).reshape(-1, side * side)
+    factors, places = matrix.nonzero(as_tuple=True)
+    columns = tiles[:, places]
+    tile, entry = (columns >= 0).nonzero(as_tuple=True)
+    shape = (len(tiles) * len(matrix), pixels.numel())
+    return _Sparse(tile * len(matrix) + factors[entry], columns[tile, entry], matrix[factors, places][entry], shape)
+
+
+@lru_cache(64)
+def _image_transforms(images: int, size_hw: tuple[int, int], tile: int) -> tuple[_Sparse, _Sparse]:
+    """From input pixels to factors, and from products to output pixels."""
+    matrices = _matrices(tile)
+    into = _over_tiles(matrices.input, images, size_hw, tile, 1)
+    return into, _over_tiles(matrices.output, images, size_hw, tile, 0).transposed
+
+
+@lru_cache(16)
+def _kernel_transform(filters: int, tile: int) -> _Sparse:
+    return _over_tiles(_matrices(tile).kernel, filters, (3, 3), 3, 0)
+
+
+def _kernel_factors(kernel: Tensor, tile: int) -> Tensor:  # [filters, channels, 3, 3] -> [P, filters, channels]
+    return _by_product(_kernel_transform(len(kernel), tile) @ kernel.detach().permute(0, 2, 3, 1), tile)
+
+
+def _by_product(factors: Tensor, tile: int) -> Tensor:  # [tiles * P, channels] -> [P, tiles, channels]
+    return factors.unflatten(0, (-1, (tile + 2) ** 2)).transpose(0, 1)
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:  # [P, tiles, A], [P, A, B] -> [tiles, P, B]
+    products = left.new_empty(left.shape[1], len(left), right.shape[2])
+    for index in range(len(left)):
+        torch.mm(left[index], right[index], out=products[:, index])
+    return products
+
+
+def _in_parts(images: Tensor, tile: int) -> list[tuple[Tensor, _Sparse, _Sparse]]:
+    """A few images at a time, as `[B, H, W, C]`, with their transforms."""
+    size_hw = (images.shape[2], images.shape[3])
+    parts = images.detach().permute(0, 2, 3, 1).split(max(_TILES_AT_ONCE // _tile_count(size_hw, tile), 1))
+    return [(part, *_image_transforms(len(part), size_hw, tile)) for part in parts]
+
+
+def _as_images(parts: list[Tensor], like: Tensor) -> Tensor:
+    pixels = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return pixels.view(len(like), *like.shape[2:], -1).permute(0, 3, 1, 2)
+
+
+class FusedWinograd(nn.Module):
+    """For inference: the kernel is transformed once, and the P products are the groups of one 1x1 convolution."""
+
+    def __init__(self, conv: nn.Conv2d, activation: nn.Module, size_hw: tuple[int, int], tile: int) -> None:
+        super().__init__()
+        self.tile, self.activation = tile, activation
+        factors = _kernel_factors(conv.weight, tile)
+        products, _, channels = factors.shape
+        self.width = products * channels
+        assert conv.bias is not None
+        # The products that the output transform turns into a tile of ones.
+        ones = _matrices(tile).output.T.contiguous().pinverse().sum(1).float()
+        kernel, bias = factors.reshape(-1, channels, 1, 1), torch.outer(ones, conv.bias).flatten()
+        shape = (1, self.width, 1, _tile_count(size_hw, tile))
+        self.products = PackedConvolution(kernel, bias, ((0, 0), (1, 1), (1, 1), products), nn.Identity(), shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = []
+        for part, into, out_of in _in_parts(x, self.tile):
+            factors = (into @ part).view(1, 1, -1, self.width).permute(0, 3, 1, 2)
+            parts.append(out_of @ self.products(factors).permute(0, 2, 3, 1))
+        return self.activation(_as_images(parts, x))
+
+
+class _Convolve(torch.autograd.Function):
+    """Keeps only what a direct convolution keeps. The factors are several times as large, and cheap to make again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Tensor, tile: int) -> Tensor:
+        ctx.save_for_backward(x, kernel)
+        ctx.tile, factors = tile, _kernel_factors(kernel, tile).mT
+        parts = [
+            out_of @ _multiply(_by_product(into @ part, tile), factors) for part, into, out_of in _in_parts(x, tile)
+        ]
+        return _as_images(parts, x).detach()  # an activation may overwrite it, which autograd forbids for a view
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        (x, kernel), tile = ctx.saved_tensors, ctx.tile
+        factors = _kernel_factors(kernel, tile)
+        of_factors, of_parts = torch.empty_like(factors), []
+        for number, ((part, into, out_of), (gradient, _, _)) in enumerate(
+            zip(_in_parts(x, tile), _in_parts(gradients[0], tile), strict=True)
+        ):
+            of_products, inputs = _by_product(out_of.transposed @ gradient, tile), _by_product(into @ part, tile)
+            for index in range(len(factors)):
+                of_factors[index].addmm_(of_products[index].T, inputs[index], beta=min(number, 1))
+            if ctx.needs_input_grad[0]:
+                of_parts.append(into.transposed @ _multiply(of_products, factors))
+        of_kernel = _kernel_transform(len(kernel), tile).transposed @ of_factors.transpose(0, 1)
+        return _as_images(of_parts, x) if of_parts else None, _as_images([of_kernel], kernel), None
+
+
+class TrainableWinograd(nn.Module):
+    """Stands in for `conv`, whose parameters it trains, and leaves to it the shapes on which it is quicker."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        tile = best_tile(self.conv, len(x), (x.shape[2], x.shape[3]), training=True)
+        if tile is None:
+            return self.conv(x)
+        y = _Convolve.apply(x, self.conv.weight, tile)
+        return y if self.conv.bias is None else y + self.conv.bias[:, None, None]
