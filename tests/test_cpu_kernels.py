@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from darktorch.model import winograd
+from darktorch.model.cpu_kernels import PackedConvolution
 from darktorch.model.winograd import FusedWinograd, TrainableWinograd
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -24,7 +25,7 @@ def assert_near(found, expected, share):
 @torch.no_grad()
 def test_fused_winograd_equals_a_convolution(shape, tile):
     conv, x = nn.Conv2d(19, 24, 3, padding=1), torch.randn(shape[0], 19, *shape[1:])
-    fused = FusedWinograd(conv, nn.LeakyReLU(0.1, inplace=True), (8, 8), tile)
+    fused = FusedWinograd(conv, nn.LeakyReLU(0.1, inplace=True), tile)
     assert_near(fused(x), nn.LeakyReLU(0.1)(conv.double()(x.double())), 1e-5)
 
 
@@ -42,3 +43,19 @@ def test_trainable_winograd_has_a_convolutions_gradients(shape, tile, monkeypatc
     expected = results(copy.deepcopy(conv).double(), x.double())
     for pair in zip(results(TrainableWinograd(conv), x), expected, strict=True):
         assert_near(*pair, 1e-4)
+
+
+@pytest.mark.parametrize(("channels", "size", "groups"), [(256, 1, 1), (96, 1, 4), (24, 3, 24), (3, 6, 1)])
+@torch.no_grad()
+def test_a_packed_kernel_serves_every_shape_in_its_own_layout(channels, size, groups, capfd):
+    conv = nn.Conv2d(channels, 264, size, groups=groups) if groups < 24 else nn.Conv2d(24, 24, size, groups=24)
+    packed = PackedConvolution(conv.weight, conv.bias, ((0, 0), (1, 1), (1, 1), groups), nn.SiLU())
+    inputs = [torch.randn(images, channels, side, side) for images, side in ((1, 10), (16, 10), (2, 31))]
+    for x in inputs * 2:
+        assert_near(packed(x), nn.SiLU()(copy.deepcopy(conv).double()(x.double())), 1e-5)
+
+    inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        list(map(packed, inputs))
+    operations = capfd.readouterr().out
+    assert ",convolution," in operations and ",reorder," not in operations

@@ -131,8 +131,10 @@ def test_confusion_and_worst_images():
     st.sampled_from([None, 0.6]),
     st.sampled_from([10, 30, 300]),
     st.booleans(),
+    st.sampled_from([0.0, 0.3, 0.6]),
+    st.booleans(),
 )
-def test_nms_equals_a_plain_loop(seed, count, power, max_det, agnostic):
+def test_nms_equals_a_plain_loop(seed, count, power, max_det, agnostic, threshold, in_bulk):
     rows = torch.rand(count, 7, generator=torch.Generator().manual_seed(seed)) * torch.tensor([60, 60, 40, 40, 1, 1, 1])
     candidates = [
         (score, label, (x - w / 2, y - h / 2, x + w / 2, y + h / 2))
@@ -144,7 +146,7 @@ def test_nms_equals_a_plain_loop(seed, count, power, max_det, agnostic):
     def clash(a, b):
         distance = ((a[0] + a[2] - b[0] - b[2]) ** 2 + (a[1] + a[3] - b[1] - b[3]) ** 2) / 4
         diagonal = (max(a[2], b[2]) - min(a[0], b[0])) ** 2 + (max(a[3], b[3]) - min(a[1], b[1])) ** 2
-        return plain_iou(a, b) - ((distance / diagonal) ** power if power else 0) > 0.3
+        return plain_iou(a, b) - ((distance / diagonal) ** power if power else 0) > threshold
 
     kept = []
     for score, label, box in sorted(candidates, reverse=True):
@@ -152,7 +154,7 @@ def test_nms_equals_a_plain_loop(seed, count, power, max_det, agnostic):
             (agnostic or label == other) and clash(box, rival) for _, other, rival in kept
         ):
             kept.append((score, label, box))
-    _, scores, labels = suppress(rows, Suppression(0.05, 0.3, max_det, power, agnostic))
+    _, scores, labels = suppress(rows, Suppression(0.05, threshold, max_det, power, agnostic, in_bulk=in_bulk))
     assert list(zip(scores.tolist(), labels.tolist(), strict=True)) == [(score, label) for score, label, _ in kept]
 
 

@@ -1,6 +1,7 @@
 """Running a model over a split."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from darktorch.progress import progress_bar
 
 COCO_THRESHOLDS = (0.001, 0.6, 300)  # lowest score, NMS overlap, detections per image
 DARKNET_THRESHOLDS = (0.005, 0.45, 10_000)
+_BULK = 700  # images
 
 
 def predict(pipeline: Pipeline, source: ScaledImages, images: Sequence[int] | None = None) -> Predictions:
     images = range(len(source.split)) if images is None else images
+    pipeline = replace(pipeline, rule=replace(pipeline.rule, in_bulk=len(images) >= _BULK))
 
     def prepare(image: int) -> Prepared:
         return Prepared(source[image], source.split.size_hw(image))

@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from darktorch.boxes import aligned_iou, centre_distance, from_centres
+from darktorch.boxes import aligned_iou, centre_distance, from_centres, sides
+from darktorch.data.index import Indices
 from darktorch.graph import ops
 from darktorch.graph.graph import Graph
 
 MAX_CANDIDATES = 10_000  # per image, best first: a fixed cap keeps an untrained model cheap and repeatable
 _CHUNK = 256
+_ROUNDING_MARGIN = 0.99
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Suppression:
     distance_power: float | None = None  # compare IoU less the centres' distance to this power
     agnostic: bool = False
     classes: tuple[int, ...] = ()
+    in_bulk: bool = False  # so many images that torchvision's NMS, which runs on threads, repays its slow import
 
 
 def distance_power(graph: Graph) -> float | None:
@@ -50,8 +55,7 @@ def suppress(decoded: Tensor, rule: Suppression, extent_wh: tuple[int, int] = (1
     boxes, labels = from_centres(rows[row[order], :4]), labels[order]
     groups = torch.zeros_like(labels) if rule.agnostic else labels
 
-    # Importing torchvision takes longer than detecting in a few images, so it waits for work that repays it.
-    if rule.distance_power is None and len(scores) > _CHUNK:
+    if (rule.in_bulk or boxes.is_cuda) and rule.distance_power is None and len(boxes) > _CHUNK:
         kept = _survivors_by_iou(boxes, scores, groups, rule)
     else:
         kept = _survivors(boxes.cpu() / torch.tensor(extent_wh * 2), groups.cpu(), rule).to(boxes.device)
@@ -72,23 +76,42 @@ def _survivors_by_iou(boxes: Tensor, scores: Tensor, groups: Tensor, rule: Suppr
 
 
 def _survivors(boxes: Tensor, groups: Tensor, rule: Suppression) -> Tensor:
-    """Greedy suppression by any measure, a chunk of boxes at a time."""
-    kept = torch.empty(0, dtype=torch.int64)
-    for start in range(0, len(boxes), _CHUNK):
-        chunk = torch.arange(start, min(start + _CHUNK, len(boxes)))
-        rivals = torch.cat([kept, chunk])
-        better, worse = ((groups[rivals, None] == groups[chunk]) & (rivals[:, None] < chunk)).nonzero(as_tuple=True)
-        pair = boxes[rivals[better]], boxes[chunk[worse]]
+    """Greedy suppression by any measure: settle the best few boxes, drop all that their survivors suppress, repeat."""
+    # Two boxes can have an IoU above t only if they still meet after each side of each has moved in by t / (1 + t).
+    # That is cheap to test for all pairs, and few pass it.
+    inset = sides(boxes) * (_ROUNDING_MARGIN * rule.iou_thres / (1 + rule.iou_thres))
+    cores = torch.cat([boxes[:, :2] + inset, boxes[:, 2:] - inset, groups[:, None]], 1).T.contiguous().numpy()
+    corners = boxes.T.contiguous().numpy()  # a row per coordinate, since arithmetic on short rows is slow
+
+    def clashes(better: Indices, worse: Indices) -> tuple[Indices, Indices]:
+        """Places in the two lists."""
+        a, b = cores.take(better, 1)[..., None], cores.take(worse, 1)
+        meeting = (a[0] <= b[2]) & (b[0] <= a[2]) & (a[1] <= b[3]) & (b[1] <= a[3]) & (a[4] == b[4])
+        if better is worse:
+            meeting &= better[:, None] < worse
+        first, second = np.divmod(np.flatnonzero(meeting), len(worse))
+        pair = [torch.from_numpy(corners.take(chosen, 1)).T for chosen in (better[first], worse[second])]
         overlap = aligned_iou(*pair)
         if rule.distance_power is not None:
             overlap -= centre_distance(*pair) ** rule.distance_power
-        clashing = overlap > rule.iou_thres
-        better, worse = better[clashing], worse[clashing] + len(kept)
-        # Only a survivor suppresses. Repeating that rule settles one more link of each chain of overlaps.
-        alive, previous = torch.ones(len(rivals), dtype=torch.bool), None
-        while previous is None or not torch.equal(alive, previous):
-            alive, previous = torch.ones_like(alive).index_fill_(0, worse[alive[better]], False), alive
-        kept = rivals[alive]
-        if len(kept) >= rule.max_det:
+        clashing = (overlap > rule.iou_thres).numpy()
+        return first[clashing], second[clashing]
+
+    waiting, kept = np.arange(len(boxes)), np.arange(0)
+    while len(waiting):
+        chunk, waiting = waiting[:_CHUNK], waiting[_CHUNK:]
+        alive = chunk[_unsuppressed(len(chunk), *clashes(chunk, chunk))]
+        kept = np.concatenate([kept, alive])
+        if len(kept) >= rule.max_det or not len(waiting):
             break
-    return kept
+        waiting = np.delete(waiting, clashes(alive, waiting)[1])
+    return torch.from_numpy(kept)
+
+
+def _unsuppressed(count: int, better: Indices, worse: Indices) -> NDArray[np.bool_]:
+    """Only a survivor suppresses. Repeating that rule settles one more link of each chain of overlaps."""
+    alive = np.ones(count, bool)
+    while True:
+        previous, alive = alive, np.bincount(worse[alive[better]], minlength=count) == 0
+        if np.array_equal(alive, previous):
+            return alive

@@ -51,8 +51,7 @@ class Pipeline:
         for image, canvas in zip(images, pixels.numpy(), strict=True):
             fit.place(image.scaled, canvas)
         decoded = self.engine(pixels, self.augment)
-        # NMS uses one core, and at the low thresholds of scoring it is a third of the work.
-        threads = torch.get_num_threads() if decoded.is_cpu and len(images) > 1 and self.rule.conf_thres < 0.01 else 0
+        threads = torch.get_num_threads() if self.rule.in_bulk and decoded.is_cpu and len(images) > 1 else 0
         return list(prefetch(lambda pair: self._finish(*pair), zip(decoded, images, strict=True), threads, len(images)))
 
     def _finish(self, rows: torch.Tensor, image: Prepared) -> Detections:

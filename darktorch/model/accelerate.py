@@ -76,6 +76,6 @@ def cpu_form(module: nn.Module, layer: Layer, dtype: torch.dtype) -> nn.Module:
         return module
     size_hw = (layer.shape.height, layer.shape.width)
     if dtype == torch.float32 and (tile := best_tile(conv, 1, size_hw, training=False)):
-        return FusedWinograd(conv, module.activation, size_hw, tile)
+        return FusedWinograd(conv, module.activation, tile)
     geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
-    return PackedConvolution(conv.weight, conv.bias, geometry, module.activation, (1, *layer.in_shapes[0]))
+    return PackedConvolution(conv.weight, conv.bias, geometry, module.activation)

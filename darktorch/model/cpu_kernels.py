@@ -11,6 +11,7 @@ from darktorch.model.layers import pad_window
 
 Geometry = tuple[Sequence[int] | str, Sequence[int], Sequence[int], int]  # padding, stride, dilation, groups
 
+_MOST_LAYOUTS = 6
 # Activations that oneDNN applies while a convolution's result is still in registers.
 _POST_OPS: dict[type[nn.Module], str] = {
     nn.Identity: "none",
@@ -24,21 +25,30 @@ _POST_OPS: dict[type[nn.Module], str] = {
 class PackedConvolution(nn.Module):
     """The operator that torch.compile emits: the kernel is laid out once, where `F.conv2d` does it on every call."""
 
-    def __init__(
-        self, kernel: Tensor, bias: Tensor | None, geometry: Geometry, activation: nn.Module, input_shape: Sequence[int]
-    ) -> None:
+    def __init__(self, kernel: Tensor, bias: Tensor | None, geometry: Geometry, activation: nn.Module) -> None:
         super().__init__()
-        self.kernel = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, input_shape)
-        self.bias, self.geometry = bias, geometry
+        self.kernel, self.bias, self.geometry = kernel.detach(), bias, geometry
+        self._packed: dict[tuple[int, ...], Tensor] = {}
+        self._seen: set[tuple[int, ...]] = set()
         slope = [activation.negative_slope] if isinstance(activation, nn.LeakyReLU) else []
         self.post_op = (_POST_OPS.get(type(activation), "none"), slope, "")
         self.rest = nn.Identity() if type(activation) in _POST_OPS else activation
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        return self.rest(
-            torch.ops.mkldnn._convolution_pointwise(x, self.kernel, self.bias, *self.geometry, *self.post_op)
-        )
+        x, kernel = x.contiguous(memory_format=torch.channels_last), self._kernel_for(x.shape, torch.get_num_threads())
+        return self.rest(torch.ops.mkldnn._convolution_pointwise(x, kernel, self.bias, *self.geometry, *self.post_op))
+
+    def _kernel_for(self, shape: torch.Size, threads: int) -> Tensor:
+        """The layout depends on both, and oneDNN is a hundred times slower from one to another than from plain."""
+        if (case := (*shape, threads)) in self._packed:
+            return self._packed[case]
+        packed = torch.ops.mkldnn._reorder_convolution_weight(self.kernel.to_dense(), *self.geometry, shape)
+        if not self._packed:
+            self.kernel = self._packed[case] = packed
+        elif case in self._seen and len(self._packed) < _MOST_LAYOUTS:  # a last, short batch is not worth the memory
+            self._packed[case] = packed
+        self._seen.add(case)
+        return packed
 
 
 class SeparableMaxPool(nn.Module):

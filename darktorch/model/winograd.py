@@ -1,7 +1,7 @@
 """3x3 convolutions by Winograd's method (Lavin and Gray, 2016), which needs down to a quarter of the multiplications.
 
-An image is cut into overlapping tiles. Each tile, and each kernel, is transformed into P products' worth of factors, and
-the convolution becomes P matrix products over the channels. With channels last, every transform is a sparse matrix
+An image is cut into overlapping tiles. Each tile, and each kernel, is transformed into P factors, and the convolution
+becomes P matrix products over the channels. With channels last, an image's transform is a sparse matrix
 times rows of channels, so one `embedding_bag` pads, cuts and transforms in a single pass.
 """
 
@@ -49,7 +49,7 @@ class _Sparse:
 
     def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> None:
         order = rows.argsort(stable=True)
-        self.columns, self.values, self.shape = columns[order].int(), values[order].float(), shape
+        self.columns, self.values, self.shape = columns[order].int(), values[order], shape
         self.starts = F.pad(rows.bincount(minlength=shape[0]).cumsum(0), (1, 0)).int()
 
     def __matmul__(self, rows: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def _matrices(tile: int) -> _Matrices:
         return torch.cat([torch.vander(points, terms, increasing=True), torch.eye(terms, dtype=torch.float64)[-1:]])
 
     sides = evaluation(tile + 2).inverse().T.contiguous(), evaluation(3), evaluation(tile)
-    return _Matrices(*(F.hardshrink(torch.kron(side, side), 1e-9) for side in sides))
+    return _Matrices(*(F.hardshrink(torch.kron(side, side), 1e-9).float() for side in sides))
 
 
 def _over_tiles(matrix: Tensor, images: int, size_hw: tuple[int, int], step: int, border: int) -> _Sparse:
@@ -103,13 +103,9 @@ def _image_transforms(images: int, size_hw: tuple[int, int], tile: int) -> tuple
     return into, _over_tiles(matrices.output, images, size_hw, tile, 0).transposed
 
 
-@lru_cache(16)
-def _kernel_transform(filters: int, tile: int) -> _Sparse:
-    return _over_tiles(_matrices(tile).kernel, filters, (3, 3), 3, 0)
-
-
 def _kernel_factors(kernel: Tensor, tile: int) -> Tensor:  # [filters, channels, 3, 3] -> [P, filters, channels]
-    return _by_product(_kernel_transform(len(kernel), tile) @ kernel.detach().permute(0, 2, 3, 1), tile)
+    taps = kernel.detach().permute(0, 2, 3, 1).flatten(1, 2).contiguous()
+    return torch.bmm(_matrices(tile).kernel.expand(len(kernel), -1, -1), taps).transpose(0, 1)
 
 
 def _by_product(factors: Tensor, tile: int) -> Tensor:  # [tiles * P, channels] -> [P, tiles, channels]
@@ -138,7 +134,7 @@ def _as_images(parts: list[Tensor], like: Tensor) -> Tensor:
 class FusedWinograd(nn.Module):
     """For inference: the kernel is transformed once, and the P products are the groups of one 1x1 convolution."""
 
-    def __init__(self, conv: nn.Conv2d, activation: nn.Module, size_hw: tuple[int, int], tile: int) -> None:
+    def __init__(self, conv: nn.Conv2d, activation: nn.Module, tile: int) -> None:
         super().__init__()
         self.tile, self.activation = tile, activation
         factors = _kernel_factors(conv.weight, tile)
@@ -146,10 +142,9 @@ class FusedWinograd(nn.Module):
         self.width = products * channels
         assert conv.bias is not None
         # The products that the output transform turns into a tile of ones.
-        ones = _matrices(tile).output.T.contiguous().pinverse().sum(1).float()
+        ones = _matrices(tile).output.T.contiguous().double().pinverse().sum(1).float()
         kernel, bias = factors.reshape(-1, channels, 1, 1), torch.outer(ones, conv.bias).flatten()
-        shape = (1, self.width, 1, _tile_count(size_hw, tile))
-        self.products = PackedConvolution(kernel, bias, ((0, 0), (1, 1), (1, 1), products), nn.Identity(), shape)
+        self.products = PackedConvolution(kernel, bias, ((0, 0), (1, 1), (1, 1), products), nn.Identity())
 
     def forward(self, x: Tensor) -> Tensor:
         parts = []
@@ -175,17 +170,16 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
         (x, kernel), tile = ctx.saved_tensors, ctx.tile
         factors = _kernel_factors(kernel, tile)
-        of_factors, of_parts = torch.empty_like(factors), []
+        of_factors, of_parts = factors.new_empty(factors.shape), []
         for number, ((part, into, out_of), (gradient, _, _)) in enumerate(
             zip(_in_parts(x, tile), _in_parts(gradients[0], tile), strict=True)
         ):
             of_products, inputs = _by_product(out_of.transposed @ gradient, tile), _by_product(into @ part, tile)
-            for index in range(len(factors)):
-                of_factors[index].addmm_(of_products[index].T, inputs[index], beta=min(number, 1))
+            of_factors.baddbmm_(of_products.mT, inputs, beta=min(number, 1))
             if ctx.needs_input_grad[0]:
                 of_parts.append(into.transposed @ _multiply(of_products, factors))
-        of_kernel = _kernel_transform(len(kernel), tile).transposed @ of_factors.transpose(0, 1)
-        return _as_images(of_parts, x) if of_parts else None, _as_images([of_kernel], kernel), None
+        of_taps = torch.bmm(_matrices(tile).kernel.T.expand(len(kernel), -1, -1), of_factors.transpose(0, 1))
+        return _as_images(of_parts, x) if of_parts else None, _as_images([of_taps], kernel), None
 
 
 class TrainableWinograd(nn.Module):
