@@ -73,19 +73,10 @@ def main():
             results = {side: [] for side in sides}
             for _ in range(ROUNDS):
                 for side, environment in sides.items():
-                    command = [
-                        sys.executable,
-                        __file__,
-                        "--one",
-                        side,
-                        find_model_file(name),
-                        weights,
-                        options.image,
-                        options.img_size,
-                    ]
-                    results[side].append(
-                        json.loads(subprocess.check_output(command, env={**os.environ, **environment}))
-                    )
+                    task = [side, find_model_file(name), weights, options.image, options.img_size]
+                    command = [sys.executable, __file__, "--one", *task]
+                    said = subprocess.check_output(command, env={**os.environ, **environment})
+                    results[side].append(json.loads(said))
         figures = {side: [median(column) for column in zip(*rounds, strict=True)] for side, rounds in results.items()}
         rows += [(name, side, first, each, figures["OpenCV"][1] / each) for side, (first, each) in figures.items()]
     print(hardware())

@@ -208,3 +208,10 @@ def test_the_darknet_protocol_gives_detector_maps_figures(shared, model, expecte
     assert darktorch.evaluate(weights=weights, data=data, protocol="darknet", device="cpu").map50 == pytest.approx(
         expected, abs=0.005
     )
+
+
+@pytest.mark.parametrize(("weights", "warned"), [("yolov3-tiny.weights", True), ("yolov5n.pt", False)])
+def test_t9_weights_that_were_trained_on_val2017_are_called_out(shared, weights, warned, caplog):
+    data = next((shared / "datasets/coco-sample").rglob("*.json"))
+    darktorch.evaluate(weights=shared / "models" / weights, data=data, img_size=64, device="cpu")
+    assert ("ten points too high" in caplog.text) == warned

@@ -18,6 +18,7 @@ from helpers import ROOT, python, run_python, small_cfg, write
 
 import darktorch
 from darktorch.errors import DatasetError, SettingsError
+from darktorch.training.loop import Loop
 from darktorch.weights.load import open_weights
 from darktorch.workflows.folders import new_folder
 
@@ -63,6 +64,27 @@ def test_t4_killed_stopped_and_resumed_equals_unbroken(shapes):
         ours, theirs = (open_weights(Path(folder, "weights", name)).tensors for folder in ("out", "unbroken"))
         assert all(torch.equal(ours[key], theirs[key]) for key in theirs)
     assert rows("out") == rows("unbroken")
+
+
+@pytest.mark.parametrize("epoch", [2, 3], ids=["midway", "last"])
+def test_t4_a_stop_cuts_a_validation_short_and_resuming_repeats_it(shapes, cfg, epoch, monkeypatch):
+    settings = {"data": shapes, "cfg": cfg, "epochs": 3, "validate_every": 1, "device": "cpu"}
+    darktorch.train(**settings, output="unbroken")
+    validate, scored = Loop.validate, []
+
+    def stopped_validate(self, *arguments):
+        self.stop.made = len(self.history) + 1 == epoch
+        scored.append(validate(self, *arguments))
+        return scored[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "validate", stopped_validate)
+        stopped = darktorch.train(**settings, output="out")
+    assert (stopped.metrics, len(stopped.history)) == (None, epoch - 1)
+    assert [len(each.predictions.scores) > 0 for each in scored[-2:]] == [True, False]
+    darktorch.train(resume=LAST)
+    assert rows("out") == rows("unbroken")
+    assert Path("out/weights/best.weights").read_bytes() == Path("unbroken/weights/best.weights").read_bytes()
 
 
 SAVING_FOREVER = """

@@ -53,19 +53,9 @@ def _launch(ranks: int) -> int:
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // ranks, 1)))
     flags = sys.argv[2:] if sys.argv[1] == "train" else sys.argv[1:]
+    launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     try:
-        torchrun(
-            [
-                "--standalone",
-                "--local-addr=127.0.0.1",
-                f"--nproc-per-node={ranks}",
-                "-m",
-                "--",
-                "darktorch",
-                "train",
-                *flags,
-            ]
-        )
+        torchrun([*launch, "-m", "--", "darktorch", "train", *flags])
     except SignalException:
         return INTERRUPTED
     except ChildFailedError:

@@ -1,6 +1,7 @@
 """Running a model over a split."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,18 +18,25 @@ DARKNET_THRESHOLDS = (0.005, 0.45, 10_000)
 _BULK = 700  # images
 
 
-def predict(pipeline: Pipeline, source: ScaledImages, images: Sequence[int] | None = None) -> Predictions:
+def predict(
+    pipeline: Pipeline,
+    source: ScaledImages,
+    images: Sequence[int] | None = None,
+    cut_short: Callable[[], bool] = lambda: False,
+) -> Predictions:
+    """For `images`, or all. Once `cut_short` holds, only for those that were begun."""
     images = range(len(source.split)) if images is None else images
     pipeline = replace(pipeline, rule=replace(pipeline.rule, in_bulk=len(images) >= _BULK))
 
     def prepare(image: int) -> Prepared:
         return Prepared(source[image], source.split.size_hw(image))
 
-    prepared = prefetch(prepare, images, threads=min(usable_cores(), 8), ahead=2 * pipeline.batch_size)
+    wanted = itertools.takewhile(lambda _: not cut_short(), images)
+    prepared = prefetch(prepare, wanted, threads=min(usable_cores(), 8), ahead=2 * pipeline.batch_size)
     found = progress_bar(pipeline.stream(prepared), "Scoring", total=len(images), unit=" images")
     return concatenate(
         [
             Predictions(np.full(len(own), image), own.boxes, own.scores, own.labels)
-            for image, own in zip(images, found, strict=True)
+            for own, image in zip(found, images, strict=False)
         ]
     )

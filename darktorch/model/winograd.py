@@ -114,8 +114,7 @@ def _by_product(factors: Tensor, tile: int) -> Tensor:  # [tiles * P, channels] 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:  # [P, tiles, A], [P, A, B] -> [tiles, P, B]
     products = left.new_empty(left.shape[1], len(left), right.shape[2])
-    for index in range(len(left)):
-        torch.mm(left[index], right[index], out=products[:, index])
+    torch.bmm(left, right, out=products.transpose(0, 1))
     return products
 
 

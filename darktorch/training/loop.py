@@ -71,8 +71,13 @@ class Loop:
         return time.monotonic() - self.began
 
     @property
-    def finished(self) -> bool:
+    def _out_of_steps(self) -> bool:
         return self.done >= self.schedule.total_steps
+
+    @property
+    def finished(self) -> bool:
+        """Not while the last epoch awaits its validation."""
+        return self._out_of_steps and len(self.history) * self.schedule.steps_per_epoch >= self.done
 
     def run(self, after_epoch: Callable[[Sequence[Epoch]], None]) -> None:
         """Train to the end, or until a stop is requested."""
@@ -82,11 +87,10 @@ class Loop:
         with closing(prefetch(lambda job: self.setup.batches.make(*job), plan, threads, threads + 2)) as batches:
             while not self.finished:
                 row = self._train_epoch(batches)
-                if row is None:
+                if row is None or not self._end_epoch(row):
                     self._save_best()
                     self._save_last()
                     break
-                self._end_epoch(row)
                 if self.team.leads:
                     after_epoch(self.history)
         self.stop.heeded = False
@@ -94,8 +98,8 @@ class Loop:
     def _train_epoch(self, batches: Iterator[Batch]) -> Epoch | None:
         """None if it was stopped before the epoch's last step."""
         schedule, per_epoch, batch_size = self.schedule, self.schedule.steps_per_epoch, self.setup.batches.batch_size
-        epoch, position = divmod(self.done, per_epoch)
-        first, start, waited, rate = self.done, self.seconds, 0.0, 0.0
+        epoch = len(self.history)
+        first, position, start, waited = self.done, self.done - epoch * per_epoch, self.seconds, 0.0
         title = f"epoch {epoch + 1}/{schedule.epochs}"
         with progress_bar(None, title, total=per_epoch, initial=position, unit=" images", unit_scale=batch_size) as bar:
             while self.done < min((epoch + 1) * per_epoch, schedule.total_steps):
@@ -104,8 +108,7 @@ class Loop:
                 asked = self.seconds
                 batch = next(batches)
                 waited += self.seconds - asked
-                rate = schedule.rate(self.done)
-                self.step.rate.fill_(rate)
+                self.step.rate.fill_(schedule.rate(self.done))
                 self.step.averaging.fill_(schedule.averaging(self.done))
                 self.setup.runner(batch)
                 self.done += 1
@@ -115,8 +118,7 @@ class Loop:
                     )
                 bar.update()
         box, objectness, classes = self._mean_losses()
-        self.step.totals.zero_()
-        took = self.seconds - start
+        rate, took = schedule.rate(self.done - 1), max(self.seconds - start, 1e-6)
         speed = (self.done - first) * batch_size / took
         return Epoch(epoch + 1, box, objectness, classes, None, None, rate, speed, waited / took, self.seconds)
 
@@ -132,41 +134,46 @@ class Loop:
     def _mean_losses(self) -> list[float]:
         *sums, steps = self.step.totals.tolist()
         failures = int(self.step.failures)
-        if failures >= min(MAX_FAILURES, self.schedule.total_steps) or (self.finished and failures > 3):
+        if failures >= min(MAX_FAILURES, self.schedule.total_steps) or (self._out_of_steps and failures > 3):
             raise TrainingError(
                 f"the loss was not finite for {failures} steps in a row, none of which reached the weights or any "
                 f"checkpoint in {self.folder}; lower lr with --hyp, or try --precision fp32"
             )
         return [total / steps if steps else math.nan for total in sums]
 
-    def _end_epoch(self, row: Epoch) -> None:
+    def _end_epoch(self, row: Epoch) -> bool:
+        """False if a stop cut the validation short, which a resumed run then repeats."""
         validation = None
-        if self.finished or (row.epoch % self._validate_every == 0 and not self.settings.notest):
-            validation = self.validate(self._averaged())
+        if self._out_of_steps or (row.epoch % self._validate_every == 0 and not self.settings.notest):
+            validation = self.validate(self._averaged(), lambda: self.stop.made)
+            if self.team.largest([self.stop.made])[0]:
+                return False
             figures = coco_scores(
                 validation.predictions, self.setup.validation.split, validation.trained.graph.classes
             ).figures
             row = row._replace(map50=figures["map50"], map=figures["map"], seconds=self.seconds)
+        self.step.totals.zero_()
         self.history.append(row)
         log.info(row.describe(self.schedule.epochs))
         best = best_epoch(self.history)
         if best is row:
             self.best = validation
-        elif validation and best and not self.finished and 0 < self.settings.patience <= row.epoch - best.epoch:
+        elif validation and best and not self._out_of_steps and 0 < self.settings.patience <= row.epoch - best.epoch:
             log.info(f"Stopping early: no better AP since epoch {best.epoch}")
             self.schedule.total_steps = self.done
-        if self.finished or not self.settings.nosave:
+        if self._out_of_steps or not self.settings.nosave:
             self._save_best()
-            if self.finished or self.seconds >= self._next_save:
+            if self._out_of_steps or self.seconds >= self._next_save:
                 self._save_last()
         if self.team.leads:
             write_history(self.history, self.folder / "results.csv")
+        return True
 
     def _averaged(self) -> Trained:
         seen = self.done * self.setup.batches.batch_size
         return replace(self.setup.template, tensors=self.step.averaged_tensors(), seen=seen)
 
-    def validate(self, trained: Trained) -> Validation:
+    def validate(self, trained: Trained, cut_short: Callable[[], bool] = lambda: False) -> Validation:
         """Exactly as test.py would, with each image scored by one rank."""
         device, source = self.team.device, self.setup.validation
         precision: Precision = "fp32" if self.settings.precision == "fp32" else "auto"
@@ -175,7 +182,7 @@ class Loop:
         if device.type == "cuda":  # the step's memory stays reserved, and only the room for one part is sure
             part = max(self.setup.batches.batch_size // (self.team.size * self.step.parts), 1)
             pipeline = replace(pipeline, chosen_batch_size=min(pipeline.batch_size, part))
-        own = predict(pipeline, source, range(self.team.rank, len(source.split), self.team.size))
+        own = predict(pipeline, source, range(self.team.rank, len(source.split), self.team.size), cut_short)
         return Validation(trained, pipeline, concatenate(self.team.gather(own)))
 
     def _save_best(self) -> None:

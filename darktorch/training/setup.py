@@ -49,7 +49,7 @@ def set_up(settings: TrainSettings, dataset: Dataset, start: Start, pretrained: 
     fit = Fit.of(graph)
     train = ScaledImages(dataset.splits["train"], fit._replace(size_hw=sizes.largest_hw))
     validation = ScaledImages(dataset.splits["valid"], fit)
-    graph = _with_suitable_anchors(graph, train.split, settings, start, pretrained)
+    graph = _with_suitable_anchors(graph, train.split, settings, start)
     settings = with_choices(settings, graph, len(train.split), pretrained, team)
     compiled = should_compile(settings, graph, len(train.split), team)
     assert settings.batch_size is not None and settings.frozen_stride is not None
@@ -95,9 +95,7 @@ def set_up(settings: TrainSettings, dataset: Dataset, start: Start, pretrained: 
     return Setup(settings, team, template, schedule, batches, validation, runner, loader_threads(settings, team))
 
 
-def _with_suitable_anchors(
-    graph: Graph, split: Split, settings: TrainSettings, start: Start, pretrained: bool
-) -> Graph:
+def _with_suitable_anchors(graph: Graph, split: Split, settings: TrainSettings, start: Start) -> Graph:
     if settings.fit_anchors is False or settings.resume or not graph.heads:
         return graph
     sides = split.object_sides(Fit.of(graph))

@@ -106,6 +106,12 @@ def is_official(path: Path, name: str) -> bool:
     return path.stat().st_size == official.size and hashlib.sha256(path.read_bytes()).hexdigest() == official.sha256
 
 
+def has_seen_val2017(path: Path) -> bool:
+    """Darknet's own list for COCO holds out other images than those that later became val2017."""
+    names = ("yolov3.weights", "yolov3-spp.weights", "yolov3-tiny.weights", "yolov4.weights")
+    return any(is_official(path, name) for name in names)
+
+
 def fetch(name: str) -> Path:
     path = weights_folder() / name
     if not path.is_file():

@@ -42,12 +42,8 @@ def check(settings: CheckSettings) -> CheckResult:
     stopping = {problem.message for problem in errors}
     notes = [problem for problem in dataset.problems if problem.message not in stopping]
 
-    fit, anchors, verdict, anchor_figures = (
-        Fit(input_size(_SIZE_WITHOUT_CFG, 1, settings.img_size), "letterbox"),
-        [],
-        None,
-        None,
-    )
+    fit = Fit(input_size(_SIZE_WITHOUT_CFG, 1, settings.img_size), "letterbox")
+    anchors, verdict, anchor_figures = [], None, None
     main = next(iter(dataset.splits.values()))
     if settings.cfg:
         graph = with_input_size(read_model_file(settings.cfg, len(dataset.names)).graph, settings.img_size)

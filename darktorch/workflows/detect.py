@@ -65,10 +65,8 @@ def detect(settings: DetectSettings) -> DetectResult:
     sources = sources or find_sources(_validation_images(pipeline))
     products = ["detections.json"] * settings.save_json
     for source in sources:
-        products += [_picture_name(source)] * (not settings.nosave) + [
-            f"{source.stem}.txt",
-            source.stem,
-        ] * settings.save_txt
+        products += [] if settings.nosave else [_picture_name(source)]
+        products += [f"{source.stem}.txt", source.stem] if settings.save_txt else []
     job = _Job(settings, pipeline, DetectResult(results_folder("detect", settings.output, products)))
     with closing(job), suppress(_ViewerClosedError):
         job.run_images([source for source in sources if source.kind == "image"])

@@ -23,6 +23,7 @@ from darktorch.progress import log
 from darktorch.report.evaluation import add_evaluation, add_summary
 from darktorch.report.page import REPORT_PRODUCTS, Page
 from darktorch.settings import EvaluateSettings, make_settings
+from darktorch.weights.official import has_seen_val2017
 from darktorch.workflows.folders import results_folder, with_default_weights
 
 _LEFT_OUT = -1
@@ -71,6 +72,7 @@ def evaluate(**settings: Any) -> EvaluateResult:
         split = split.with_objects(np.isin(split.labels, labels[wanted]))
     if not split.has_objects:
         raise DatasetError(f"{dataset.source}: has no objects of the classes to be scored; check --classes and --data")
+    _warn_of_seen_images(engine.source, split.paths)
 
     predictions = predict(pipeline, ScaledImages(split, engine.fit))
     predictions = predictions._replace(labels=labels[predictions.labels])
@@ -91,22 +93,28 @@ def evaluate(**settings: Any) -> EvaluateResult:
 def _choose_splits(dataset: Dataset, asked: str | None, trained_on: bool) -> tuple[Dataset, list[str]]:
     if asked == "all":
         return dataset, list(dataset.splits)
-    name = split_key(asked) or asked if asked else None
-    if not trained_on and "valid" in dataset.splits and name is None:
-        return dataset, ["valid"]
-    if not trained_on and len(dataset.splits) == 1:
-        # One file that was named outright, or a lone test split, is what the user means to score.
-        (only,) = dataset.splits
-        if name == only or (name is None and (only != "train" or dataset.source.lower().endswith((".json", ".txt")))):
-            return replace(dataset, remarks=[*dataset.remarks, "It has one split, so all its images are scored"]), [
-                only
-            ]
-    dataset = dataset.for_training()
-    if (name := name or "valid") not in dataset.splits:
+    name = split_key(asked) or asked if asked else "valid"
+    only = next(iter(dataset.splits)) if len(dataset.splits) == 1 else None
+    # A lone test split, or one file that was named outright, is what the user means to score.
+    meant = only == name if asked else only != "train" or dataset.source.lower().endswith((".json", ".txt"))
+    if only and meant and not trained_on:
+        remarks = ["It has one split, so all its images are scored"] if only != "valid" else []
+        return replace(dataset, remarks=[*dataset.remarks, *remarks]), [only]
+    if trained_on or name != "valid" or name not in dataset.splits:
+        dataset = dataset.for_training()
+    if name not in dataset.splits:
         raise DatasetError(
             f"{dataset.source}: has no {name} split; give --split one of {', '.join(dataset.splits)} or all"
         )
     return dataset, [name]
+
+
+def _warn_of_seen_images(weights: str, images: Sequence[str]) -> None:
+    if any("val2017" in image for image in images) and has_seen_val2017(Path(weights)):
+        log.warning(
+            f"{weights} was trained on most of COCO's val2017, and scores about ten points too high on it; "
+            "compare this result with no published one"
+        )
 
 
 def _dataset_labels(model_names: Sequence[str], dataset: Dataset) -> Indices:
