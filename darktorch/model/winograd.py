@@ -1,8 +1,8 @@
-"""3x3 convolutions by Winograd's method (Lavin and Gray, 2016), which needs down to a quarter of the multiplications.
+"""3x3 convolutions by Winograd's method (Lavin and Gray, 2016), which needs down to a fifth of the multiplications.
 
 An image is cut into overlapping tiles. Each tile, and each kernel, is transformed into P factors, and the convolution
-becomes P matrix products over the channels. With channels last, an image's transform is a sparse matrix
-times rows of channels, so one `embedding_bag` pads, cuts and transforms in a single pass.
+becomes P matrix products over the channels. With channels last, an image's transform is a sparse matrix times rows of
+channels, so one `embedding_bag` pads, cuts and transforms in a single pass.
 """
 
 import math
@@ -44,25 +44,6 @@ def _tile_count(size_hw: tuple[int, int], tile: int) -> int:
     return math.prod(math.ceil(side / tile) for side in size_hw)
 
 
-class _Sparse:
-    """A matrix given by its entries, to multiply rows of channels by."""
-
-    def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> None:
-        order = rows.argsort(stable=True)
-        self.columns, self.values, self.shape = columns[order].int(), values[order], shape
-        self.starts = F.pad(rows.bincount(minlength=shape[0]).cumsum(0), (1, 0)).int()
-
-    def __matmul__(self, rows: Tensor) -> Tensor:
-        rows = rows.reshape(self.shape[1], -1).contiguous()
-        return F.embedding_bag(
-            self.columns, rows, self.starts, mode="sum", per_sample_weights=self.values, include_last_offset=True
-        )
-
-    @cached_property
-    def transposed(self) -> "_Sparse":
-        return _Sparse(self.columns, torch.repeat_interleave(self.starts.diff()), self.values, self.shape[::-1])
-
-
 class _Matrices(NamedTuple):
     """From the pixels of a flattened tile to its P factors."""
 
@@ -82,25 +63,59 @@ def _matrices(tile: int) -> _Matrices:
     return _Matrices(*(F.hardshrink(torch.kron(side, side), 1e-9).float() for side in sides))
 
 
-def _over_tiles(matrix: Tensor, images: int, size_hw: tuple[int, int], step: int, border: int) -> _Sparse:
-    """`matrix` on every tile: from pixels by image, y and x, to factors by image, tile and product."""
-    pixels = torch.arange(images * math.prod(size_hw), dtype=torch.int32).view(images, *size_hw)
-    padding = (border, border + -size_hw[1] % step, border, border + -size_hw[0] % step)
-    side = step + 2 * border
-    tiles = F.pad(pixels, padding, value=-1).unfold(1, side, step).unfold(2, side, step).reshape(-1, side * side)
-    factors, places = matrix.nonzero(as_tuple=True)
-    columns = tiles[:, places]
-    tile, entry = (columns >= 0).nonzero(as_tuple=True)
-    shape = (len(tiles) * len(matrix), pixels.numel())
-    return _Sparse(tile * len(matrix) + factors[entry], columns[tile, entry], matrix[factors, places][entry], shape)
+class _Sparse:
+    """A matrix given by its entries, to multiply rows of channels by."""
+
+    def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, height: int) -> None:
+        order = rows.argsort(stable=True)
+        self.columns, self.values = columns[order].int(), values[order]
+        self.starts = F.pad(rows.bincount(minlength=height).cumsum(0), (1, 0)).int()
+
+    def __matmul__(self, rows: Tensor) -> Tensor:
+        rows = rows.contiguous().flatten(0, -2)
+        return F.embedding_bag(
+            self.columns, rows, self.starts, mode="sum", per_sample_weights=self.values, include_last_offset=True
+        )
+
+
+class _Transform:
+    """`matrix` on every tile of a few images, and its transpose. Each table is made when it is first used."""
+
+    def __init__(self, matrix: Tensor, shape: tuple[int, int, int], step: int, border: int) -> None:
+        self._matrix, self._pixel_count, side = matrix, math.prod(shape), step + 2 * border
+        padding = (border, border + -shape[2] % step, border, border + -shape[1] % step)
+        pixels = F.pad(torch.arange(self._pixel_count).view(shape), padding, value=-1)
+        self._tiles = pixels.unfold(1, side, step).unfold(2, side, step).reshape(-1, side * side)
+        self._gathering: dict[tuple[int, int], _Sparse] = {}
+
+    def spread(self, pixels: Tensor) -> Tensor:  # [B, H, W, C] -> [tiles, P, C]
+        return (self._spreading @ pixels).unflatten(0, (len(self._tiles), -1))
+
+    def gather(self, factors: Tensor) -> Tensor:  # [tiles, P, C], with either axis first in memory -> [B * H * W, C]
+        by_tile = factors.is_contiguous()
+        steps = (len(self._matrix), 1) if by_tile else (1, len(self._tiles))
+        if steps not in self._gathering:
+            tiles, products, pixels, values = self._entries()
+            self._gathering[steps] = _Sparse(pixels, tiles * steps[0] + products * steps[1], values, self._pixel_count)
+        return self._gathering[steps] @ (factors if by_tile else factors.transpose(0, 1))
+
+    @cached_property
+    def _spreading(self) -> _Sparse:
+        tiles, products, pixels, values = self._entries()
+        return _Sparse(tiles * len(self._matrix) + products, pixels, values, len(self._tiles) * len(self._matrix))
+
+    def _entries(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        products, places = self._matrix.nonzero(as_tuple=True)
+        pixels = self._tiles[:, places]
+        tiles, entry = (pixels >= 0).nonzero(as_tuple=True)
+        return tiles, products[entry], pixels[tiles, entry], self._matrix[products, places][entry]
 
 
 @lru_cache(64)
-def _image_transforms(images: int, size_hw: tuple[int, int], tile: int) -> tuple[_Sparse, _Sparse]:
-    """From input pixels to factors, and from products to output pixels."""
+def _transforms(shape: tuple[int, int, int], tile: int) -> tuple[_Transform, _Transform]:
+    """Of the input and of the output."""
     matrices = _matrices(tile)
-    into = _over_tiles(matrices.input, images, size_hw, tile, 1)
-    return into, _over_tiles(matrices.output, images, size_hw, tile, 0).transposed
+    return _Transform(matrices.input, shape, tile, 1), _Transform(matrices.output, shape, tile, 0)
 
 
 def _kernel_factors(kernel: Tensor, tile: int) -> Tensor:  # [filters, channels, 3, 3] -> [P, filters, channels]
@@ -108,21 +123,15 @@ def _kernel_factors(kernel: Tensor, tile: int) -> Tensor:  # [filters, channels,
     return torch.bmm(_matrices(tile).kernel.expand(len(kernel), -1, -1), taps).transpose(0, 1)
 
 
-def _by_product(factors: Tensor, tile: int) -> Tensor:  # [tiles * P, channels] -> [P, tiles, channels]
-    return factors.unflatten(0, (-1, (tile + 2) ** 2)).transpose(0, 1)
+def _multiply(factors: Tensor, matrices: Tensor) -> Tensor:  # [tiles, P, A], [P, A, B] -> [tiles, P, B]
+    return torch.bmm(factors.transpose(0, 1), matrices).transpose(0, 1)
 
 
-def _multiply(left: Tensor, right: Tensor) -> Tensor:  # [P, tiles, A], [P, A, B] -> [tiles, P, B]
-    products = left.new_empty(left.shape[1], len(left), right.shape[2])
-    torch.bmm(left, right, out=products.transpose(0, 1))
-    return products
-
-
-def _in_parts(images: Tensor, tile: int) -> list[tuple[Tensor, _Sparse, _Sparse]]:
+def _in_parts(images: Tensor, tile: int) -> list[tuple[Tensor, _Transform, _Transform]]:
     """A few images at a time, as `[B, H, W, C]`, with their transforms."""
     size_hw = (images.shape[2], images.shape[3])
     parts = images.detach().permute(0, 2, 3, 1).split(max(_TILES_AT_ONCE // _tile_count(size_hw, tile), 1))
-    return [(part, *_image_transforms(len(part), size_hw, tile)) for part in parts]
+    return [(part, *_transforms((len(part), *size_hw), tile)) for part in parts]
 
 
 def _as_images(parts: list[Tensor], like: Tensor) -> Tensor:
@@ -138,7 +147,6 @@ class FusedWinograd(nn.Module):
         self.tile, self.activation = tile, activation
         factors = _kernel_factors(conv.weight, tile)
         products, _, channels = factors.shape
-        self.width = products * channels
         assert conv.bias is not None
         # The products that the output transform turns into a tile of ones.
         ones = _matrices(tile).output.T.contiguous().double().pinverse().sum(1).float()
@@ -147,9 +155,10 @@ class FusedWinograd(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         parts = []
-        for part, into, out_of in _in_parts(x, self.tile):
-            factors = (into @ part).view(1, 1, -1, self.width).permute(0, 3, 1, 2)
-            parts.append(out_of @ self.products(factors).permute(0, 2, 3, 1))
+        for part, inputs, outputs in _in_parts(x, self.tile):
+            factors = inputs.spread(part)
+            products = self.products(factors.view(1, 1, len(factors), -1).permute(0, 3, 1, 2))
+            parts.append(outputs.gather(products.permute(0, 2, 3, 1).view(*factors.shape[:2], -1)))
         return self.activation(_as_images(parts, x))
 
 
@@ -161,7 +170,7 @@ class _Convolve(torch.autograd.Function):
         ctx.save_for_backward(x, kernel)
         ctx.tile, factors = tile, _kernel_factors(kernel, tile).mT
         parts = [
-            out_of @ _multiply(_by_product(into @ part, tile), factors) for part, into, out_of in _in_parts(x, tile)
+            outputs.gather(_multiply(inputs.spread(part), factors)) for part, inputs, outputs in _in_parts(x, tile)
         ]
         return _as_images(parts, x).detach()  # an activation may overwrite it, which autograd forbids for a view
 
@@ -170,13 +179,13 @@ class _Convolve(torch.autograd.Function):
         (x, kernel), tile = ctx.saved_tensors, ctx.tile
         factors = _kernel_factors(kernel, tile)
         of_factors, of_parts = factors.new_empty(factors.shape), []
-        for number, ((part, into, out_of), (gradient, _, _)) in enumerate(
+        for number, ((part, inputs, outputs), (gradient, _, _)) in enumerate(
             zip(_in_parts(x, tile), _in_parts(gradients[0], tile), strict=True)
         ):
-            of_products, inputs = _by_product(out_of.transposed @ gradient, tile), _by_product(into @ part, tile)
-            of_factors.baddbmm_(of_products.mT, inputs, beta=min(number, 1))
+            of_products = outputs.spread(gradient)
+            of_factors.baddbmm_(of_products.permute(1, 2, 0), inputs.spread(part).transpose(0, 1), beta=min(number, 1))
             if ctx.needs_input_grad[0]:
-                of_parts.append(into.transposed @ _multiply(of_products, factors))
+                of_parts.append(inputs.gather(_multiply(of_products, factors)))
         of_taps = torch.bmm(_matrices(tile).kernel.T.expand(len(kernel), -1, -1), of_factors.transpose(0, 1))
         return _as_images(of_parts, x) if of_parts else None, _as_images([of_taps], kernel), None
 
