@@ -213,7 +213,7 @@ class TrainSettings(Recipe, _Output, _Hardware, _Data, _Architecture):
     resize: Resize | None = setting(None, "how images are fitted to the input size (default: the cfg's letter_box)")
     epochs: int | None = setting(None, "passes over the training images (default: 100)", within=_COUNT)
     time: float | None = setting(None, "minutes to fit the whole schedule into", within=(0.01, math.inf))
-    patience: int = setting(100, "stop after this many epochs without a better mAP; 0 never stops", within=_AMOUNT)
+    patience: int = setting(0, "stop after this many epochs without a better mAP; 0 never stops", within=_AMOUNT)
     resume: str | None = setting(None, "go on from a last.pt (default: the latest run's)", nargs="?", const="latest")
     hyp: str | None = setting(None, "a YAML file of settings, such as a run's settings.yaml; flags override it")
     name: str | None = setting(None, "name of the run's folder under runs/train/")
