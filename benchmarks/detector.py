@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-ROUNDS, SECONDS_PER_ROUND = 3, 3
+ROUNDS, SECONDS_PER_ROUND = 9, 2
 
 
 def opencv_detector(cfg, weights, side):
